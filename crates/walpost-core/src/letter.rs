@@ -1,0 +1,73 @@
+//! The dead-letter format. A letter holds an event's whole row, so that it can be mapped again,
+//! and is cut into parts, so that no size is too large for the broker.
+//!
+//! Each record's key is the letter's id. Its [`HEADER`] holds a [`Letter`] as JSON, and its value
+//! one part of a [`Body`] as JSON. A record with the [`REDRIVEN`] header closes the letter.
+
+use base64::{Engine, prelude::BASE64_STANDARD};
+use jiff::Timestamp;
+use serde::{Deserialize, Serialize};
+
+use crate::{
+    Commit,
+    row::{Column, OwnedRow, Row},
+};
+
+pub const HEADER: &str = "walpost.letter";
+pub const REDRIVEN: &str = "walpost.redriven";
+pub const VERSION: u32 = 1;
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Letter {
+    pub version: u32,
+    /// The same for each copy of the letter: the event's position, or a hash of a scanned row.
+    pub id: String,
+    pub outbox: String,
+    /// The row's [`fingerprint`](crate::mapping::Mapper::fingerprint), which keeps it from clean-up.
+    pub row: String,
+    /// Names the event for people, such as `id=7`.
+    pub event: String,
+    pub reason: String,
+    pub set_aside_at: Timestamp,
+    pub commit: Option<Commit>,
+    pub bytes: usize,
+    /// Counts from 0.
+    pub part: usize,
+    pub parts: usize,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Body {
+    pub columns: Vec<Column>,
+    pub cells: Vec<Option<Cell>>,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+#[serde(untagged)]
+pub enum Cell {
+    Text(String),
+    Binary { base64: String },
+}
+
+impl Body {
+    pub fn new(columns: &[Column], row: &Row) -> Self {
+        let cell = |bytes| match str::from_utf8(bytes) {
+            Ok(text) => Cell::Text(text.to_owned()),
+            Err(_) => Cell::Binary { base64: BASE64_STANDARD.encode(bytes) },
+        };
+        Self {
+            columns: columns.to_vec(),
+            cells: (0..columns.len()).map(|at| row.cell(at).map(cell)).collect(),
+        }
+    }
+
+    /// `None` if a cell is damaged.
+    pub fn row(&self) -> Option<OwnedRow> {
+        let bytes = |cell: &Option<Cell>| match cell {
+            None => Some(None),
+            Some(Cell::Text(text)) => Some(Some(text.as_bytes().to_vec())),
+            Some(Cell::Binary { base64 }) => BASE64_STANDARD.decode(base64).ok().map(Some),
+        };
+        self.cells.iter().map(bytes).collect()
+    }
+}

@@ -1,0 +1,113 @@
+//! An outbox bound to one layout. Streamed, scanned and redriven rows all pass through it.
+
+use xxhash_rust::xxh3::Xxh3Default;
+
+use super::{Encoder, Layout, expression::Bound, filter::Condition, json};
+use crate::{
+    BadEvent, LARGEST_EVENT, Record, Result,
+    outbox::{Outbox, Source},
+    row::{self, Column, Row, message},
+};
+
+pub struct Mapper {
+    pub outbox: Outbox,
+    pub columns: Vec<Column>,
+    /// The columns that identify a row; none if the table has no key.
+    pub key: Vec<usize>,
+    filter: Option<Condition<Bound>>,
+    /// An error here means that the layout does not fit the mapping. It is raised by the first row
+    /// that is to be sent, so that all before that row are delivered.
+    encoder: Result<Box<dyn Encoder>>,
+}
+
+impl Mapper {
+    pub fn new(outbox: &Outbox, columns: Vec<Column>, key: &[String]) -> Self {
+        let layout = Layout { source: &outbox.source, columns: &columns };
+        let (filter, encoder) = match outbox.filter.as_ref().map(|filter| filter.bind(layout)).transpose() {
+            Ok(filter) => (filter, outbox.mapping.bind(layout)),
+            Err(misfit) => (None, Err(misfit)),
+        };
+        let key = key.iter().map(|name| row::find(&columns, name)).collect::<Option<_>>().unwrap_or_default();
+        Self { outbox: outbox.clone(), columns, key, filter, encoder }
+    }
+
+    /// Says how the layout does not fit the mapping.
+    pub fn fits(&self) -> Result<()> {
+        self.encoder.as_ref().map(drop).map_err(Clone::clone)
+    }
+
+    /// Whether the row is an event at all.
+    pub fn passes(&self, row: &Row) -> Result<bool, BadEvent> {
+        let outcome = self.filter.as_ref().map_or(Ok(Some(true)), |filter| filter.holds(row));
+        outcome
+            .map(|outcome| outcome == Some(true))
+            .map_err(|why| BadEvent(format!("the filter fails: {why}")))
+    }
+
+    /// Fills `record` and returns true, or returns false for a row that the filter leaves out.
+    pub fn map(&mut self, row: &Row, record: &mut Record) -> Result<bool, BadEvent> {
+        self.map_to(None, row, record)
+    }
+
+    /// As [`Self::map`], but a given `topic` takes the place of the mapping's.
+    pub fn map_to(&mut self, topic: Option<&str>, row: &Row, record: &mut Record) -> Result<bool, BadEvent> {
+        if !self.passes(row)? {
+            return Ok(false);
+        }
+        record.clear();
+        record.topic.extend(topic);
+        self.encoder.as_mut().map_err(|misfit| BadEvent(misfit.message.clone()))?.encode(row, record)?;
+        match record.size() {
+            ..=LARGEST_EVENT => Ok(true),
+            size => Err(BadEvent(format!(
+                "it is too large: {size} bytes, and walpost sends at most {} MiB",
+                LARGEST_EVENT >> 20
+            ))),
+        }
+    }
+
+    /// Identifies the row by its key, or by all its cells if it has none.
+    pub fn identity(&self, row: &Row) -> u128 {
+        let mut hasher = Xxh3Default::new();
+        // Dead letters store it, so it is spelt out and not left to `Hash`.
+        let add = |at| {
+            let cell = row.cell(at);
+            hasher.update(&cell.map_or(u64::MAX, |cell| cell.len() as u64).to_le_bytes());
+            hasher.update(cell.unwrap_or_default());
+        };
+        match self.key.as_slice() {
+            [] => (0..row.width()).for_each(add),
+            key => key.iter().copied().for_each(add),
+        }
+        hasher.digest128()
+    }
+
+    /// [`Self::identity`] as text.
+    pub fn fingerprint(&self, row: &Row) -> String {
+        format!("{:032x}", self.identity(row))
+    }
+
+    /// Names the event for people, by its key or id, and never by its payload.
+    pub fn describe(&self, row: &Row) -> String {
+        let id = match self.outbox.source {
+            Source::Table(_) if !self.key.is_empty() => None,
+            Source::Table(_) => row::find(&self.columns, "id").and_then(|at| row.text(at)),
+            Source::Messages(_) => message_id(row),
+        };
+        let key = self
+            .key
+            .iter()
+            .map(|&at| format!("{}={}", self.columns[at].name, row.text(at).unwrap_or_default()));
+        let named: Vec<_> = key.chain(id.map(|id| format!("id={id}"))).collect();
+        match (named.as_slice(), row.commit) {
+            ([], Some(commit)) => format!("at {}", commit.position()),
+            ([], None) => "without a key".into(),
+            _ => named.join(" ").chars().take(200).flat_map(char::escape_debug).collect(),
+        }
+    }
+}
+
+fn message_id(row: &Row) -> Option<String> {
+    let id = json::at(row.cell(message::FIELDS).or(row.cell(message::CONTENT))?, &["id".into()]).ok()??;
+    Some(String::from_utf8_lossy(&json::unquoted(id).ok()??).into_owned())
+}

@@ -1,0 +1,73 @@
+//! Turns a row into a record. A [`Mapping`] is parsed once from the config and bound to each layout
+//! that its table takes, which gives an [`Encoder`] that looks up no names.
+
+mod cloudevents;
+mod expression;
+mod filter;
+mod headers;
+pub mod json;
+mod mapper;
+mod template;
+mod templates;
+pub mod text;
+
+use std::fmt::Debug;
+
+pub use cloudevents::CloudEvents;
+pub use filter::Filter;
+pub use headers::{HeaderTemplates, HeadersFrom};
+pub use mapper::Mapper;
+pub use template::Template;
+pub use templates::Templates;
+
+use crate::{
+    BadEvent, Error, Record, Result, nearest,
+    outbox::Source,
+    row::{self, Column, Row},
+};
+
+pub trait Mapping: Debug + Send + Sync {
+    fn bind(&self, layout: Layout) -> Result<Box<dyn Encoder>>;
+
+    /// The parts of a record that cannot be made again from the row alone.
+    fn unrepeatable(&self) -> Unrepeatable;
+}
+
+pub trait Encoder: Send {
+    /// Fills `record`, which comes cleared. If it has a topic already, that stays.
+    fn encode(&mut self, row: &Row, record: &mut Record) -> Result<(), BadEvent>;
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct Unrepeatable {
+    pub topic: bool,
+    pub key: bool,
+    pub value: bool,
+    pub headers: Vec<String>,
+}
+
+/// The columns that an outbox's rows have, at one point in its history.
+#[derive(Clone, Copy, Debug)]
+pub struct Layout<'a> {
+    pub source: &'a Source,
+    pub columns: &'a [Column],
+}
+
+impl Layout<'_> {
+    /// Finds the column that `needed_by`, a part of the config, names.
+    pub fn column(&self, name: &str, needed_by: &str) -> Result<usize> {
+        row::find(self.columns, name).ok_or_else(|| {
+            let names = || self.columns.iter().map(|column| column.name.as_str());
+            let remedy = match nearest(name, names()) {
+                Some(near) => format!("write \"{near}\" for \"{name}\" there"),
+                None => "name one of those there".to_owned(),
+            };
+            Error::config(format!("table {} has no column \"{name}\"", self.source))
+                .detail(format!(
+                    "{needed_by} needs it; the table has: {}",
+                    names().collect::<Vec<_>>().join(", ")
+                ))
+                .help(format!("{remedy}, in an [[outbox]] section, or let `walpost init` write the config"))
+        })
+    }
+}

@@ -1,0 +1,203 @@
+//! The `[[outbox]]` section of the config: where events come from and what becomes of their rows.
+
+use std::{fmt, sync::Arc, time::Duration};
+
+use serde::{Deserialize, Serialize};
+
+use crate::{
+    Error, Result, TableName,
+    mapping::{CloudEvents, Filter, HeaderTemplates, HeadersFrom, Mapping, Template, Templates},
+};
+
+/// One section, as it is written.
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct OutboxConfig {
+    pub table: Option<TableName>,
+    pub message_prefix: Option<String>,
+    pub topic: Option<Template>,
+    pub key: Option<Template>,
+    pub value: Option<Template>,
+    pub headers: Option<HeaderTemplates>,
+    pub headers_from: Option<HeadersFrom>,
+    pub partition: Option<Template>,
+    pub partition_key: Option<Template>,
+    pub partitioner: Partitioner,
+    pub timestamp: Option<Template>,
+    pub cloudevents: Option<CloudEvents>,
+    pub filter: Option<Filter>,
+    pub primary_key: Vec<String>,
+    pub order_by: Option<String>,
+    pub backfill: Option<Backfill>,
+    pub pending: Option<String>,
+    pub after_delivery: AfterDelivery,
+    pub on_bad_event: OnBadEvent,
+}
+
+#[derive(Clone, Debug)]
+pub struct Outbox {
+    pub source: Source,
+    pub mapping: Arc<dyn Mapping>,
+    pub filter: Option<Filter>,
+    pub partitioner: Partitioner,
+    /// Stands in for a primary key that the table lacks.
+    pub primary_key: Vec<String>,
+    pub order_by: Option<String>,
+    pub backfill: Option<Backfill>,
+    /// A SQL condition on the rows that a poller has yet to send.
+    pub pending: Option<String>,
+    pub after_delivery: AfterDelivery,
+    pub on_bad_event: OnBadEvent,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Source {
+    Table(TableName),
+    /// Transactional `pg_logical_emit_message` calls with this prefix.
+    Messages(String),
+}
+
+impl fmt::Display for Source {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        match self {
+            Self::Table(table) => table.fmt(f),
+            Self::Messages(prefix) => write!(f, "message:{prefix}"),
+        }
+    }
+}
+
+/// Which of the rows that are there before an outbox starts are sent.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Backfill {
+    All,
+    None,
+    Pending,
+}
+
+/// How a key picks its partition. Changing it moves keys, and so breaks their order.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Partitioner {
+    /// As Java clients do.
+    #[default]
+    Murmur2,
+    /// As librdkafka does by default.
+    Crc32,
+    /// As Sarama does.
+    Fnv1a,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Deserialize)]
+#[serde(try_from = "Spelling")]
+pub enum AfterDelivery {
+    #[default]
+    Keep,
+    Delete,
+    /// Deletes delivered rows once their time column is older than `age`.
+    DeleteAfter {
+        age: Duration,
+        column: Option<String>,
+    },
+    /// Sets a flag or a time, or `value` if one is given.
+    Mark {
+        column: String,
+        value: Option<String>,
+    },
+}
+
+#[derive(Deserialize)]
+#[serde(
+    untagged,
+    deny_unknown_fields,
+    expecting = r#"after_delivery is "keep", "delete", { delete_after = "7d", column = COLUMN } or { mark = COLUMN }"#
+)]
+enum Spelling {
+    Word(String),
+    DeleteAfter {
+        #[serde(with = "humantime_serde")]
+        delete_after: Duration,
+        column: Option<String>,
+    },
+    Mark {
+        mark: String,
+        value: Option<String>,
+    },
+}
+
+impl TryFrom<Spelling> for AfterDelivery {
+    type Error = String;
+
+    fn try_from(spelling: Spelling) -> Result<Self, String> {
+        match spelling {
+            Spelling::Word(word) if word == "keep" => Ok(Self::Keep),
+            Spelling::Word(word) if word == "delete" => Ok(Self::Delete),
+            Spelling::Word(word) => Err(format!("unknown variant `{word}`, expected `keep` or `delete`")),
+            Spelling::DeleteAfter { delete_after, column } => {
+                Ok(Self::DeleteAfter { age: delete_after, column })
+            }
+            Spelling::Mark { mark, value } => Ok(Self::Mark { column: mark, value }),
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum OnBadEvent {
+    #[default]
+    Stop,
+    DeadLetter,
+}
+
+impl Outbox {
+    pub fn table(&self) -> Option<&TableName> {
+        match &self.source {
+            Source::Table(table) => Some(table),
+            Source::Messages(_) => None,
+        }
+    }
+
+    pub fn lacks_pending(&self) -> Error {
+        Error::config(format!("backfill of {} is \"pending\", but nothing says which rows are", self.source))
+            .help(
+                r#"add a SQL condition to its [[outbox]] section, such as pending = "published_at IS NULL""#,
+            )
+    }
+
+    /// What the checkpoint and the dead letters call it.
+    pub fn name(&self) -> String {
+        self.source.to_string()
+    }
+}
+
+impl TryFrom<OutboxConfig> for Outbox {
+    type Error = Error;
+
+    fn try_from(config: OutboxConfig) -> Result<Self> {
+        let mapping = Arc::new(Templates::new(&config));
+        let source = match (config.table, config.message_prefix) {
+            (Some(table), Some(_)) => {
+                return Err(Error::config(format!("outbox {table} has both table and message_prefix"))
+                    .help("give each its own [[outbox]] section"));
+            }
+            (None, Some(prefix)) if config.after_delivery != AfterDelivery::Keep => {
+                return Err(Error::config(format!("message_prefix {prefix:?} leaves no rows to clean up"))
+                    .help("remove its after_delivery"));
+            }
+            (None, Some(prefix)) => Source::Messages(prefix),
+            (table, None) => Source::Table(table.unwrap_or_else(|| TableName::new("public", "outbox"))),
+        };
+        Ok(Self {
+            source,
+            mapping,
+            filter: config.filter,
+            partitioner: config.partitioner,
+            primary_key: config.primary_key,
+            order_by: config.order_by,
+            backfill: config.backfill,
+            pending: config.pending,
+            after_delivery: config.after_delivery,
+            on_bad_event: config.on_bad_event,
+        })
+    }
+}
