@@ -1,0 +1,48 @@
+//! The one place that sorts PostgreSQL's errors into those that pass and those that need a person.
+
+use std::fmt::Display;
+
+use pgwire_replication::protocol::ErrorFields;
+use walpost_core::{Error, ErrorKind, Origin, quote_identifier};
+
+pub fn lost(cause: impl Display) -> Error {
+    Error::transient(format!("the connection to PostgreSQL failed: {cause}"))
+}
+
+/// Reads an ErrorResponse or a NoticeResponse.
+pub fn from_server(payload: &[u8]) -> Error {
+    let fields = ErrorFields::parse(payload);
+    let code = fields.code.unwrap_or_default();
+    let class = code.get(..2).unwrap_or_default();
+    let lasting =
+        matches!(class, "0A" | "22" | "23" | "28" | "3D" | "3F" | "42" | "54" | "P0") || code == "53400";
+    let kind = if lasting { ErrorKind::Config } else { ErrorKind::Transient };
+    let mut error = Error::new(kind, format!("PostgreSQL: {}", fields.message.unwrap_or_default()));
+    // The detail of a data error or a broken constraint quotes the row.
+    error.details.extend(fields.detail.filter(|_| !matches!(class, "22" | "23" | "P0")));
+    error.help = fields.hint;
+    error.origin = Some(Box::new(Origin { sqlstate: code, routine: fields.routine.unwrap_or_default() }));
+    error
+}
+
+/// Adds the remedy to an error that came while logging in.
+pub fn at_login(mut error: Error, user: &str, database: &str, replication: bool) -> Error {
+    let (role, quoted_database) = (quote_identifier(user), quote_identifier(database));
+    let help = match error.origin.as_ref().map_or("", |origin| &origin.sqlstate) {
+        "28P01" => format!(
+            "correct the password in the URL or PGPASSWORD, or set it: ALTER ROLE {role} PASSWORD '...';"
+        ),
+        "28000" => format!(
+            "the role must exist (CREATE ROLE {role} LOGIN REPLICATION PASSWORD '...';) and pg_hba.conf must let it into {database}"
+        ),
+        "3D000" => "correct the database's name in the URL".into(),
+        "42501" => format!("GRANT CONNECT ON DATABASE {quoted_database} TO {role};"),
+        "53300" if replication => "raise max_wal_senders: each copy of walpost takes one".into(),
+        "08P01" if replication => {
+            error.kind = ErrorKind::Config;
+            "connect to PostgreSQL directly: a pooler seems to stand in between".into()
+        }
+        _ => return error,
+    };
+    error.help(help)
+}

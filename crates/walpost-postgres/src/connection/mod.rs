@@ -1,0 +1,186 @@
+//! A connection to PostgreSQL. One type serves SQL and replication, so both read the URL alike and
+//! a scanned value has the same text as a streamed one.
+
+mod conninfo;
+pub(crate) mod errors;
+mod login;
+mod primary;
+mod socket;
+
+use std::{io, time::Duration};
+
+use bytes::{Buf, Bytes, BytesMut};
+pub(crate) use conninfo::ConnInfo;
+use errors::{from_server, lost};
+use pgwire_replication::protocol::framing::write_query;
+pub use postgres_protocol::escape::escape_literal as literal;
+use postgres_protocol::{IsNull, message::frontend};
+pub use primary::Primary;
+use serde::de::DeserializeOwned;
+use tokio::{
+    io::{AsyncReadExt, AsyncWriteExt},
+    time::timeout,
+};
+use walpost_core::{
+    Error, Result,
+    row::{Row, Spans},
+};
+
+/// How long a statement that should be quick may take before its connection counts as lost.
+const PATIENCE: Duration = Duration::from_secs(15);
+const READ_BLOCK: usize = 256 << 10;
+/// A frame's tag and length.
+pub(crate) const FRAME_HEADER: usize = 5;
+
+pub struct Connection {
+    pub(crate) io: Box<dyn socket::Io>,
+    pub(crate) buffer: BytesMut,
+    pub pid: i32,
+    /// The last warning from the server.
+    pub(crate) warning: Option<Error>,
+}
+
+impl Connection {
+    fn new(io: Box<dyn socket::Io>) -> Self {
+        Self { io, buffer: BytesMut::new(), pid: 0, warning: None }
+    }
+
+    /// Runs quick statements and returns the cells of the last row that they give.
+    pub async fn query(&mut self, sql: &str) -> Result<Vec<Option<String>>> {
+        timeout(PATIENCE, self.query_patiently(sql))
+            .await
+            .map_err(|_| lost(format!("no answer within {PATIENCE:?}")))?
+    }
+
+    /// As [`Self::query`], for statements that may scan a table or wait for a lock.
+    pub async fn query_patiently(&mut self, sql: &str) -> Result<Vec<Option<String>>> {
+        self.send_query(sql).await?;
+        self.last_row().await
+    }
+
+    /// Runs quick statements, of which the last gives one JSON value.
+    pub async fn json<T: DeserializeOwned>(&mut self, sql: &str) -> Result<T> {
+        let json = self.query(sql).await?.into_iter().next().flatten();
+        serde_json::from_str(json.as_deref().unwrap_or("null")).map_err(|error| {
+            Error::config(format!("PostgreSQL gave an answer that walpost cannot read: {error}"))
+        })
+    }
+
+    pub(crate) async fn send_query(&mut self, sql: &str) -> Result<()> {
+        write_query(&mut self.io, sql).await.map_err(lost)
+    }
+
+    /// Starts exactly one statement, with parameters as text. Read it to its end with
+    /// [`Self::next_row`] or [`Self::last_row`].
+    pub async fn start(&mut self, sql: &str, parameters: &[Option<&[u8]>]) -> Result<()> {
+        let mut out = BytesMut::new();
+        let put = |value: &Option<&[u8]>, out: &mut BytesMut| {
+            out.extend_from_slice(value.unwrap_or_default());
+            Ok(if value.is_some() { IsNull::No } else { IsNull::Yes })
+        };
+        let unsendable = || Error::config("a statement holds a NUL or is too large");
+        frontend::parse("", sql, [], &mut out).map_err(|_| unsendable())?;
+        frontend::bind("", "", [], parameters, put, [], &mut out).map_err(|_| unsendable())?;
+        frontend::execute("", 0, &mut out).map_err(|_| unsendable())?;
+        frontend::sync(&mut out);
+        self.write(&out).await
+    }
+
+    pub(crate) async fn write(&mut self, bytes: &[u8]) -> Result<()> {
+        self.io.write_all(bytes).await.map_err(lost)?;
+        self.io.flush().await.map_err(lost)
+    }
+
+    /// The next row's bytes, with its cells in `spans`; `None` when the server is ready again.
+    pub async fn next_row(&mut self, spans: &mut Spans) -> Result<Option<Bytes>> {
+        let mut failure = None;
+        loop {
+            match self.frame().await {
+                Ok((b'D', payload)) => {
+                    return cells(&payload, spans)
+                        .map(|()| Some(payload))
+                        .ok_or_else(|| lost("a row is malformed"));
+                }
+                Ok((b'E', payload)) => failure = Some(from_server(&payload)),
+                Ok((b'N', payload)) => self.warning = Some(from_server(&payload)),
+                Ok((b'Z', _)) => return failure.map_or(Ok(None), Err),
+                Ok(_) => {}
+                Err(error) => return Err(failure.unwrap_or(error)),
+            }
+        }
+    }
+
+    /// Reads what was started to its end, and returns the cells of its last row.
+    pub async fn last_row(&mut self) -> Result<Vec<Option<String>>> {
+        let (mut spans, mut last) = (Spans::new(), Vec::new());
+        while let Some(data) = self.next_row(&mut spans).await? {
+            let row = Row::new(&data, &spans, None);
+            last = (0..row.width()).map(|at| row.text(at)).collect();
+        }
+        Ok(last)
+    }
+
+    async fn finish(&mut self) -> Result<()> {
+        self.last_row().await.map(drop)
+    }
+
+    /// Resolves when the server ends an idle connection, as it does first when it shuts down.
+    /// It may be cancelled.
+    pub async fn closed(&mut self) -> Error {
+        loop {
+            match self.frame().await {
+                Ok((b'E', payload)) => return lost(from_server(&payload).message),
+                Ok(_) => {}
+                Err(error) => return error,
+            }
+        }
+    }
+
+    /// The next message's tag and payload. It may be cancelled.
+    pub(crate) async fn frame(&mut self) -> Result<(u8, Bytes)> {
+        loop {
+            if let Some(length) = frame_length(&self.buffer).filter(|length| *length <= self.buffer.len()) {
+                let mut frame = self.buffer.split_to(length).freeze();
+                let tag = frame[0];
+                frame.advance(FRAME_HEADER);
+                return Ok((tag, frame));
+            }
+            self.fill().await?;
+        }
+    }
+
+    /// Reads more into the buffer, and says whether that emptied the socket. It may be cancelled.
+    pub(crate) async fn fill(&mut self) -> Result<bool> {
+        let room = |buffer: &BytesMut| buffer.capacity() - buffer.len();
+        if room(&self.buffer) < READ_BLOCK / 8 {
+            // A large frame's buffer grows as its bytes arrive, and not as its header claims.
+            let missing = frame_length(&self.buffer).unwrap_or(0).saturating_sub(self.buffer.len());
+            let mut fresh =
+                BytesMut::with_capacity(self.buffer.len() + missing.min(4 * self.buffer.len()) + READ_BLOCK);
+            fresh.extend_from_slice(&self.buffer);
+            self.buffer = fresh;
+        }
+        match self.io.read_buf(&mut self.buffer).await.map_err(lost)? {
+            0 => Err(lost(io::Error::from(io::ErrorKind::UnexpectedEof))),
+            _ => Ok(room(&self.buffer) > 0),
+        }
+    }
+}
+
+/// The whole length of the frame that `bytes` starts with, once its header is there.
+pub(crate) fn frame_length(bytes: &[u8]) -> Option<usize> {
+    let length = u32::from_be_bytes(bytes.get(1..FRAME_HEADER)?.try_into().ok()?);
+    Some((length as usize + 1).max(FRAME_HEADER))
+}
+
+fn cells(row: &[u8], spans: &mut Spans) -> Option<()> {
+    let mut rest = row;
+    spans.clear();
+    for _ in 0..rest.try_get_u16().ok()? {
+        let length = usize::try_from(rest.try_get_i32().ok()?).ok();
+        let start = row.len() - rest.len();
+        rest = rest.get(length.unwrap_or(0)..)?;
+        spans.push(length.map(|length| (start, start + length)));
+    }
+    Some(())
+}

@@ -1,0 +1,135 @@
+//! Finds the primary among the URL's hosts, and opens connections to it.
+
+use serde::Deserialize;
+use tokio::time::timeout;
+use walpost_core::{Error, Result, checkpoint::Server};
+
+use super::{
+    Connection,
+    conninfo::{Host, SslMode},
+    errors::at_login,
+    socket,
+};
+use crate::{Postgres, roles::Role};
+
+/// Makes the bytes of a value, and walpost's patience, independent of the server's, the database's
+/// and the role's settings. A SQL_ASCII database holds unchecked bytes, which pass as they are.
+const PREPARE: &str = "
+    SELECT set_config(name, value, false) FROM (VALUES
+        ('DateStyle', 'ISO, YMD'), ('TimeZone', 'UTC'), ('IntervalStyle', 'iso_8601'), ('lc_monetary', 'C'),
+        ('extra_float_digits', '3'), ('bytea_output', 'hex'), ('client_min_messages', 'warning'),
+        ('client_encoding', CASE current_setting('server_encoding') WHEN 'SQL_ASCII' THEN 'SQL_ASCII' ELSE 'UTF8' END),
+        ('statement_timeout', '0'), ('lock_timeout', '0'), ('transaction_timeout', '0'), ('idle_session_timeout', '0'),
+        ('idle_in_transaction_session_timeout', '0'), ('default_transaction_isolation', 'read committed'),
+        ('row_security', 'off'), ('jit', 'off')
+    ) AS wanted (name, value) WHERE current_setting(name, true) IS NOT NULL;
+    SELECT json_build_object(
+        'pid', pg_backend_pid(), 'in_recovery', pg_is_in_recovery(),
+        'read_only', current_setting('default_transaction_read_only')::bool,
+        'server', json_build_object(
+            'started', pg_postmaster_start_time(), 'version', current_setting('server_version_num')::int))";
+
+#[derive(Deserialize)]
+struct Greeting {
+    pid: i32,
+    in_recovery: bool,
+    read_only: bool,
+    server: Server,
+}
+
+/// One running primary. All of a session's connections go to it.
+#[derive(Clone, Debug)]
+pub struct Primary {
+    pub postgres: Postgres,
+    pub server: Server,
+    host: Host,
+}
+
+impl Primary {
+    /// Returns the first host that takes writes, and a connection to it.
+    pub async fn find(postgres: &Postgres) -> Result<(Self, Connection)> {
+        let mut failures = Vec::new();
+        for host in &postgres.info.hosts {
+            match open(postgres, host, false).await {
+                Ok((connection, server)) => {
+                    return Ok((Self { postgres: postgres.clone(), server, host: host.clone() }, connection));
+                }
+                Err(error) => failures.push(error),
+            }
+        }
+        // While one host may still come up, another's refusal is no reason to give up.
+        let mut error = failures.remove(failures.iter().position(Error::is_transient).unwrap_or(0));
+        error.details.extend(failures.into_iter().map(|other| other.message));
+        Err(error)
+    }
+
+    pub async fn connect(&self) -> Result<Connection> {
+        self.open(false).await
+    }
+
+    /// A connection that takes replication commands as well as SQL.
+    pub async fn connect_for_replication(&self) -> Result<Connection> {
+        match self.open(true).await {
+            Err(denied) if denied.is("42501") => Err(denied.help(
+                Role::find(&mut self.connect().await?, self.postgres.user()).await?.replication_grant(),
+            )),
+            outcome => outcome,
+        }
+    }
+
+    /// With one host there is nowhere else to go, and a role may be read-only by design.
+    pub(crate) fn must_be_writable(&self) -> bool {
+        self.postgres.info.hosts.len() > 1
+    }
+
+    pub fn application_name(&self) -> &str {
+        &self.postgres.info.application_name
+    }
+
+    async fn open(&self, replication: bool) -> Result<Connection> {
+        let (connection, server) = open(&self.postgres, &self.host, replication).await?;
+        if server != self.server {
+            return Err(Error::transient(format!(
+                "{} has restarted, or leads to more than one server",
+                self.host
+            )));
+        }
+        Ok(connection)
+    }
+}
+
+async fn open(postgres: &Postgres, host: &Host, replication: bool) -> Result<(Connection, Server)> {
+    let info = &postgres.info;
+    let attempt = async |try_tls| {
+        let socket = socket::open(host, &info.tls, try_tls).await?;
+        let mut connection = Connection::new(socket.io);
+        connection.log_in(info, host, socket.certificate_hash, replication).await.map(|()| connection)
+    };
+    let opened = async {
+        let tls_first = info.tls.mode >= SslMode::Prefer;
+        let mut connection = match attempt(tls_first).await {
+            // As in libpq, these modes try the other way when pg_hba.conf refuses the first.
+            Err(error) if error.is("28000") && matches!(info.tls.mode, SslMode::Allow | SslMode::Prefer) => {
+                attempt(!tls_first).await.map_err(|second| if second.is("28000") { error } else { second })
+            }
+            outcome => outcome,
+        }?;
+        let greeting: Greeting = connection.json(PREPARE).await?;
+        if greeting.in_recovery || greeting.read_only && info.hosts.len() > 1 {
+            return Err(Error::transient("it is a standby or read-only, and walpost needs the primary"));
+        }
+        connection.pid = greeting.pid;
+        Ok((connection, greeting.server))
+    };
+    let silent = || Err(Error::transient(format!("no answer within {:?}", info.connect_timeout)));
+    timeout(info.connect_timeout, opened).await.unwrap_or_else(|_| silent()).map_err(|error| {
+        let error = at_login(error, &info.user, &info.database, replication)
+            .context(format!("cannot connect to {host}"));
+        match error.help {
+            None if error.origin.is_none() => {
+                error.help("check the host and the port in the URL, and that PostgreSQL runs there")
+            }
+            _ => error,
+        }
+    })
+}

@@ -1,0 +1,134 @@
+//! Opens the socket to a host, and puts TLS on it as `sslmode` asks.
+
+use std::{io, path::Path, pin::Pin, time::Duration};
+
+use openssl::{
+    error::ErrorStack,
+    hash::MessageDigest,
+    nid::Nid,
+    pkey::PKey,
+    ssl::{Ssl, SslConnector, SslFiletype, SslMethod, SslRef, SslVerifyMode},
+    x509::{
+        X509VerifyResult,
+        store::{X509Lookup, X509StoreBuilder},
+        verify::X509VerifyFlags,
+    },
+};
+use pgwire_replication::protocol::framing::write_ssl_request;
+use secrecy::ExposeSecret;
+use socket2::{SockRef, TcpKeepalive};
+use tokio::{
+    io::{AsyncRead, AsyncReadExt, AsyncWrite},
+    net::{TcpStream, UnixStream},
+};
+use tokio_openssl::SslStream;
+use walpost_core::{Error, Result};
+
+use super::{
+    conninfo::{Host, SslMode, Tls},
+    errors::lost,
+};
+
+pub trait Io: AsyncRead + AsyncWrite + Unpin + Send + Sync {}
+impl<T: AsyncRead + AsyncWrite + Unpin + Send + Sync> Io for T {}
+
+pub struct Socket {
+    pub io: Box<dyn Io>,
+    /// With TLS, the hash of the server's certificate, for SCRAM's channel binding.
+    pub certificate_hash: Option<Vec<u8>>,
+}
+
+pub async fn open(host: &Host, tls: &Tls, try_tls: bool) -> Result<Socket> {
+    let plain = |io: Box<dyn Io>| Ok(Socket { io, certificate_hash: None });
+    if host.is_unix() {
+        let path = Path::new(&host.name).join(format!(".s.PGSQL.{}", host.port));
+        return plain(Box::new(UnixStream::connect(path).await.map_err(lost)?));
+    }
+    let mut tcp = connect(host).await.map_err(lost)?;
+    if !try_tls {
+        return plain(Box::new(tcp));
+    }
+    write_ssl_request(&mut tcp).await.map_err(lost)?;
+    match tcp.read_u8().await.map_err(lost)? {
+        b'S' => handshake(tcp, host, tls).await,
+        b'N' if tls.mode < SslMode::Require => plain(Box::new(tcp)),
+        b'N' => Err(Error::config("the server does not offer TLS, which sslmode demands")
+            .help("set ssl = on in postgresql.conf, or lower sslmode")),
+        _ => Err(Error::transient("the server did not answer as PostgreSQL does")),
+    }
+}
+
+async fn connect(host: &Host) -> io::Result<TcpStream> {
+    let tcp = TcpStream::connect((host.address.as_deref().unwrap_or(&host.name), host.port)).await?;
+    tcp.set_nodelay(true)?;
+    let keepalive =
+        TcpKeepalive::new().with_time(Duration::from_secs(10)).with_interval(Duration::from_secs(3));
+    SockRef::from(&tcp).set_tcp_keepalive(&keepalive)?;
+    Ok(tcp)
+}
+
+async fn handshake(tcp: TcpStream, host: &Host, tls: &Tls) -> Result<Socket> {
+    let ssl = session(host, tls)?;
+    let verifies = ssl.verify_mode() != SslVerifyMode::NONE;
+    let mut stream = SslStream::new(ssl, tcp).map_err(lost)?;
+    if let Err(error) = Pin::new(&mut stream).connect().await {
+        return Err(match stream.ssl().verify_result() {
+            verdict if verifies && verdict != X509VerifyResult::OK => Error::config(format!(
+                "the server's certificate is not trusted: {verdict}"
+            ))
+            .help(
+                "name its CA with sslrootcert=FILE; verify-full also needs a host that the certificate lists",
+            ),
+            _ => Error::transient(format!("the TLS handshake failed: {error}")),
+        });
+    }
+    Ok(Socket { certificate_hash: certificate_hash(stream.ssl()), io: Box::new(stream) })
+}
+
+fn session(host: &Host, tls: &Tls) -> Result<Ssl> {
+    let unusable = |what: &'static str| {
+        move |error: ErrorStack| {
+            Error::config(format!("{what} cannot be used: {error}")).help("give the path of a PEM file")
+        }
+    };
+    let mut builder = SslConnector::builder(SslMethod::tls_client()).map_err(lost)?;
+    if let Some(roots) = &tls.root_cert {
+        // Only this CA counts, and not the system's beside it.
+        builder.set_cert_store(X509StoreBuilder::new().map_err(lost)?.build());
+        builder.set_ca_file(roots).map_err(unusable("sslrootcert"))?;
+    } else if tls.mode == SslMode::VerifyCa {
+        return Err(Error::config("sslmode=verify-ca needs a CA").help("add sslrootcert=FILE"));
+    } else if tls.mode < SslMode::VerifyCa {
+        builder.set_verify(SslVerifyMode::NONE);
+    }
+    if let Some(crl) = &tls.crl {
+        let store = builder.cert_store_mut();
+        store
+            .add_lookup(X509Lookup::file())
+            .and_then(|file| file.load_crl_file(crl, SslFiletype::PEM))
+            .map_err(unusable("sslcrl"))?;
+        store.set_flags(X509VerifyFlags::CRL_CHECK | X509VerifyFlags::CRL_CHECK_ALL).map_err(lost)?;
+    }
+    if let Some(cert) = &tls.cert {
+        builder.set_certificate_chain_file(cert).map_err(unusable("sslcert"))?;
+        let path =
+            tls.key.as_ref().ok_or_else(|| Error::config("sslcert has no key").help("add sslkey=FILE"))?;
+        let pem =
+            std::fs::read(path).map_err(|error| Error::config(format!("sslkey cannot be read: {error}")))?;
+        let password = tls.key_password.as_ref().map_or("", |password| password.expose_secret());
+        let key = PKey::private_key_from_pem_passphrase(&pem, password.as_bytes());
+        key.and_then(|key| builder.set_private_key(&key)).map_err(unusable("sslkey"))?;
+    }
+    let configuration = builder.build().configure().map_err(lost)?;
+    configuration.verify_hostname(tls.mode == SslMode::VerifyFull).into_ssl(&host.name).map_err(lost)
+}
+
+/// `tls-server-end-point`, from RFC 5929.
+fn certificate_hash(ssl: &SslRef) -> Option<Vec<u8>> {
+    let certificate = ssl.peer_certificate()?;
+    let digest = match certificate.signature_algorithm().object().nid().signature_algorithms()?.digest {
+        Nid::MD5 | Nid::SHA1 => MessageDigest::sha256(),
+        other => MessageDigest::from_nid(other)?,
+    };
+    certificate.digest(digest).ok().map(|hash| hash.to_vec())
+}

@@ -1,0 +1,18 @@
+//! walpost's side of PostgreSQL: connections, the leader lock, the replication stream, the catalog,
+//! table scans and clean-up. It knows nothing of Kafka.
+
+pub mod catalog;
+pub mod cleanup;
+mod config;
+mod connection;
+mod leader;
+pub mod publication;
+pub mod roles;
+pub mod scan;
+pub mod slot;
+pub mod stream;
+pub mod table;
+
+pub use config::{Postgres, PostgresConfig};
+pub use connection::{Connection, Primary, literal};
+pub use leader::{Leader, Lineage};

@@ -1,0 +1,184 @@
+//! Reads a table's rows, with the same columns and the same text as the stream gives.
+
+use bytes::Bytes;
+use walpost_core::{
+    Result, quote_identifier,
+    row::{Row, Spans},
+};
+
+use crate::{Connection, table::Table};
+
+/// Begins a transaction whose scans all see the same rows and can change nothing.
+pub const BEGIN: &str = "BEGIN READ ONLY ISOLATION LEVEL REPEATABLE READ";
+
+/// The text of the columns that a scan is ordered by, in one row.
+pub type Cursor = Vec<Option<String>>;
+
+#[derive(Clone)]
+pub struct Scan<'a> {
+    table: &'a Table,
+    conditions: Vec<String>,
+    parameters: Vec<String>,
+    /// Indexes into the table's columns. Only the first may be NULL.
+    order: Vec<usize>,
+    order_sql: Option<&'static str>,
+    limit: Option<usize>,
+    only: Option<Vec<usize>>,
+}
+
+impl<'a> Scan<'a> {
+    /// All rows that the publication would carry.
+    pub fn new(table: &'a Table) -> Self {
+        let scan = Self {
+            table,
+            conditions: Vec::new(),
+            parameters: Vec::new(),
+            order: Vec::new(),
+            order_sql: None,
+            limit: None,
+            only: None,
+        };
+        scan.matching(table.row_filter.as_deref())
+    }
+
+    /// `condition` is SQL by design. It runs as part of one statement, so it can add no other.
+    pub fn matching(mut self, condition: Option<&str>) -> Self {
+        self.conditions.extend(condition.map(|condition| format!("({condition}\n)")));
+        self
+    }
+
+    /// `value` is text, read as the column's type.
+    pub fn comparing(mut self, column: usize, operator: &'static str, value: &str) -> Self {
+        let condition = format!("{} {operator} {}", self.name(column), self.parameter(value));
+        self.conditions.push(condition);
+        self
+    }
+
+    pub fn ordered_by(mut self, columns: &[usize]) -> Self {
+        self.order = columns.to_vec();
+        self
+    }
+
+    /// Orders by when the row was last written, for a table whose columns tell no age.
+    pub fn in_writing_order(mut self) -> Self {
+        self.order_sql = Some("age(xmin) DESC, cmin::text::int8, ctid");
+        self
+    }
+
+    pub fn unordered(mut self) -> Self {
+        (self.order, self.order_sql) = (Vec::new(), None);
+        self
+    }
+
+    pub fn after(mut self, cursor: Option<&Cursor>) -> Self {
+        let condition = cursor.map(|cursor| self.past(cursor));
+        self.conditions.extend(condition);
+        self
+    }
+
+    pub fn through(mut self, cursor: &Cursor) -> Self {
+        let condition = format!("{} IS NOT TRUE", self.past(cursor));
+        self.conditions.push(condition);
+        self
+    }
+
+    pub fn limit(mut self, rows: usize) -> Self {
+        self.limit = Some(rows);
+        self
+    }
+
+    /// Leaves the other columns NULL, so that payloads are not read.
+    pub fn only(mut self, columns: &[usize]) -> Self {
+        self.only = Some(columns.to_vec());
+        self
+    }
+
+    /// NULLs come first, and a row comparison with one is never true.
+    fn past(&mut self, cursor: &Cursor) -> String {
+        let given = self
+            .order
+            .clone()
+            .into_iter()
+            .zip(cursor)
+            .filter_map(|(column, value)| Some((column, value.as_ref()?)));
+        let (names, values): (Vec<_>, Vec<_>) =
+            given.map(|(column, value)| (self.name(column), self.parameter(value))).unzip();
+        let later = format!("({}) > ({})", names.join(", "), values.join(", "));
+        match cursor.first() {
+            Some(None) => format!("({} IS NOT NULL OR {later})", self.name(self.order[0])),
+            _ => format!("({later})"),
+        }
+    }
+
+    fn name(&self, column: usize) -> String {
+        quote_identifier(&self.table.columns[column].name)
+    }
+
+    fn parameter(&mut self, value: &str) -> String {
+        self.parameters.push(value.to_owned());
+        format!("${}", self.parameters.len())
+    }
+
+    async fn start(&self, connection: &mut Connection, select: &str, tail: &str) -> Result<()> {
+        let conditions =
+            ["true".to_owned()].iter().chain(&self.conditions).cloned().collect::<Vec<_>>().join(" AND ");
+        let sql = format!("SELECT {select} FROM {} WHERE {conditions}{tail}", self.table.name.sql());
+        connection
+            .start(&sql, &self.parameters.iter().map(|value| Some(value.as_bytes())).collect::<Vec<_>>())
+            .await
+    }
+
+    pub async fn count(&self, connection: &mut Connection) -> Result<u64> {
+        self.start(connection, "count(*)", "").await?;
+        let count = connection
+            .last_row()
+            .await
+            .map_err(|error| error.context(format!("cannot read {}", self.table.name)))?;
+        Ok(count.into_iter().flatten().find_map(|count| count.parse().ok()).unwrap_or(0))
+    }
+
+    /// The connection is busy until the rows are read to their end.
+    pub async fn rows<'c>(&self, connection: &'c mut Connection) -> Result<Rows<'c>> {
+        // Asking for NULLS FIRST where there can be none would keep an index from being used.
+        let by = |(place, &column): (usize, &usize)| {
+            let nullable = place == 0 && self.order.len() > 1 && !self.table.columns[column].not_null;
+            self.name(column) + if nullable { " NULLS FIRST" } else { "" }
+        };
+        let order = self
+            .order_sql
+            .map_or_else(|| self.order.iter().enumerate().map(by).collect::<Vec<_>>().join(", "), Into::into);
+        let mut tail = if order.is_empty() { order } else { format!(" ORDER BY {order}") };
+        tail.extend(self.limit.map(|rows| format!(" LIMIT {rows}")));
+        let wanted = |column: &usize| self.only.as_ref().is_none_or(|only| only.contains(column));
+        let selected = |column| if wanted(&column) { self.name(column) } else { "NULL".into() };
+        let columns: Vec<_> = (0..self.table.columns.len()).map(selected).collect();
+        self.start(connection, &columns.join(", "), &tail).await?;
+        Ok(Rows { connection, table: self.table.name.to_string(), data: Bytes::new(), spans: Spans::new() })
+    }
+
+    /// The columns that a [`Cursor`] holds.
+    pub fn order(&self) -> &[usize] {
+        &self.order
+    }
+}
+
+pub struct Rows<'c> {
+    connection: &'c mut Connection,
+    table: String,
+    data: Bytes,
+    spans: Spans,
+}
+
+impl Rows<'_> {
+    /// Moves to the next row, and says whether there is one. It may be cancelled.
+    pub async fn advance(&mut self) -> Result<bool> {
+        let next = self.connection.next_row(&mut self.spans).await;
+        let next = next.map_err(|error| error.context(format!("cannot read {}", self.table)))?;
+        Ok(next.map(|data| self.data = data).is_some())
+    }
+
+    /// The row that was reached last.
+    pub fn row(&self) -> Row<'_> {
+        Row::new(&self.data, &self.spans, None)
+    }
+}

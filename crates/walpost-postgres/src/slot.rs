@@ -1,0 +1,151 @@
+//! Creates, reads ahead in and drops replication slots.
+
+use std::time::Duration;
+
+use tokio::time::sleep;
+use tracing::{info, warn};
+use walpost_core::{
+    Error, Lsn, Result, SlotName,
+    guards::Slot,
+    mapping::text,
+    quote_identifier,
+    row::{Row, Spans},
+};
+
+use crate::{Connection, Leader, Postgres, Primary, literal, publication, scan::BEGIN};
+
+/// The database as it stood at an LSN: it shows every transaction that committed below `lsn`.
+pub struct Snapshot {
+    pub lsn: Lsn,
+    /// In a read-only transaction on that snapshot.
+    pub connection: Connection,
+}
+
+impl Leader {
+    /// Creates the relay's slot. Where the server can, it is one that survives a failover.
+    pub async fn create_slot(&mut self) -> Result<Snapshot> {
+        let slot = quote_identifier(&self.primary.postgres.slot.to_string());
+        let options = if self.primary.server.major() >= 17 {
+            "(SNAPSHOT 'use', FAILOVER true)"
+        } else {
+            "USE_SNAPSHOT"
+        };
+        let snapshot = self.create(&format!("{slot} LOGICAL pgoutput {options}")).await?;
+        info!("created slot {} at {}", self.primary.postgres.slot, snapshot.lsn);
+        Ok(snapshot)
+    }
+
+    /// Takes a snapshot through a slot that lives just that long.
+    pub async fn snapshot(&mut self) -> Result<Snapshot> {
+        let slot = format!("walpost_snapshot_{}", self.pid());
+        let snapshot = self.create(&format!("{slot} TEMPORARY LOGICAL pgoutput USE_SNAPSHOT")).await?;
+        self.connection.query(&format!("DROP_REPLICATION_SLOT {slot}")).await?;
+        Ok(snapshot)
+    }
+
+    async fn create(&mut self, definition: &str) -> Result<Snapshot> {
+        let (mut connection, mut onlooker) = (self.primary.connect().await?, self.primary.connect().await?);
+        let (pid, command) = (self.pid(), format!("CREATE_REPLICATION_SLOT {definition}"));
+        self.connection.query(BEGIN).await?;
+        let created = tokio::select! {
+            created = self.connection.query_patiently(&command) => created.map_err(explain)?,
+            Err(error) = report_blockers(&mut onlooker, pid) => return Err(error),
+        };
+        let lsn = created.get(1).cloned().flatten().and_then(|lsn| lsn.parse().ok());
+        let name: String = self.connection.json("SELECT to_json(pg_export_snapshot())").await?;
+        // A relay that dies or freezes must not keep vacuum back through its snapshot.
+        let abandon = "SET tcp_user_timeout = '60s'; SET idle_in_transaction_session_timeout = '10min'";
+        connection.query(abandon).await?;
+        connection.query(&format!("{BEGIN}; SET TRANSACTION SNAPSHOT {}", literal(&name))).await?;
+        self.connection.query("COMMIT").await?;
+        Ok(Snapshot { lsn: lsn.ok_or_else(|| Error::transient("the new slot has no position"))?, connection })
+    }
+}
+
+fn explain(error: Error) -> Error {
+    let error = error.context("cannot create a replication slot");
+    if error.is("53400") {
+        error.help("drop an unused slot (see pg_replication_slots), or raise max_replication_slots and restart PostgreSQL")
+    } else {
+        error
+    }
+}
+
+/// A new slot waits for every open transaction that has written.
+async fn report_blockers(connection: &mut Connection, pid: i32) -> Result<()> {
+    let sql = format!(
+        "SELECT to_json(ARRAY(
+            SELECT concat('transaction ', l.transactionid, coalesce(
+                ' (pid ' || a.pid || concat(', user ' || a.usename, ', application ' || nullif(a.application_name, ''),
+                    ', open since ' || date_trunc('second', a.xact_start)) || ')',
+                ' (prepared as ' || x.gid || ')'))
+            FROM pg_locks l LEFT JOIN pg_stat_activity a ON a.backend_xid = l.transactionid
+                LEFT JOIN pg_prepared_xacts x ON x.transaction = l.transactionid
+            WHERE l.pid = {pid} AND NOT l.granted AND l.locktype = 'transactionid'))"
+    );
+    let mut pause = Duration::from_secs(1);
+    loop {
+        sleep(pause).await;
+        for blocker in connection.json::<Vec<String>>(&sql).await? {
+            warn!(
+                "creating the slot waits for {blocker}; let it finish, or end it with pg_terminate_backend(pid)"
+            );
+        }
+        pause = (pause * 2).min(Duration::from_secs(10));
+    }
+}
+
+/// Refuses a slot of that name which this relay cannot read.
+pub fn require_usable(slot: &Slot, postgres: &Postgres) -> Result<()> {
+    let unfit = match (slot.database.as_deref(), slot.plugin.as_deref()) {
+        (Some(database), _) if database != postgres.database() => format!("belongs to database {database}"),
+        (_, Some("pgoutput")) => return Ok(()),
+        (_, Some(plugin)) => format!("uses the plugin {plugin}, and walpost needs pgoutput"),
+        (_, None) => "is a physical slot".into(),
+    };
+    Err(Error::config(format!("slot {} {unfit}", postgres.slot)).help("choose another name with --slot"))
+}
+
+pub async fn remove(connection: &mut Connection, slot: &SlotName) -> Result<()> {
+    let sql = "SELECT pg_drop_replication_slot(slot_name) FROM pg_replication_slots WHERE slot_name";
+    connection.query(&format!("{sql} = {}", literal(&slot.to_string()))).await.map(drop)
+}
+
+/// Whether someone is streaming from the slot, and has confirmed `lsn`.
+pub async fn is_read_past(connection: &mut Connection, slot: &SlotName, lsn: Lsn) -> Result<bool> {
+    exists(connection, slot, &format!("active AND confirmed_flush_lsn >= '{lsn}'")).await
+}
+
+pub async fn is_readable(connection: &mut Connection, slot: &SlotName) -> Result<bool> {
+    exists(connection, slot, "wal_status <> 'lost'").await
+}
+
+async fn exists(connection: &mut Connection, slot: &SlotName, condition: &str) -> Result<bool> {
+    let found = format!(
+        "SELECT FROM pg_replication_slots WHERE slot_name = {} AND {condition}",
+        literal(&slot.to_string())
+    );
+    connection.json(&format!("SELECT to_json(EXISTS ({found}))")).await
+}
+
+/// Moves the slot on without reading what lies before `lsn`.
+pub async fn advance(connection: &mut Connection, slot: &SlotName, lsn: Lsn) -> Result<()> {
+    let sql = format!("SELECT pg_replication_slot_advance({}, '{lsn}')", literal(&slot.to_string()));
+    connection.query_patiently(&sql).await.map(drop)
+}
+
+/// Calls `each` with the pgoutput messages that the slot holds below `until`, without consuming
+/// them. No one may be streaming from it.
+pub async fn peek(primary: &Primary, until: Lsn, mut each: impl FnMut(&[u8]) -> Result<()>) -> Result<()> {
+    let sql = "SELECT data FROM pg_logical_slot_peek_binary_changes($1, $2, NULL,
+        'proto_version', '1', 'publication_names', $3, 'messages', 'true')";
+    let parameters =
+        [primary.postgres.slot.to_string(), until.to_string(), publication::option(&primary.postgres)];
+    let mut connection = primary.connect().await?;
+    connection.start(sql, &parameters.each_ref().map(|parameter| Some(parameter.as_bytes()))).await?;
+    let mut spans = Spans::new();
+    while let Some(row) = connection.next_row(&mut spans).await? {
+        each(&Row::new(&row, &spans, None).cell(0).and_then(text::bytea).unwrap_or_default())?;
+    }
+    connection.warning.filter(publication::was_missing).map_or(Ok(()), Err)
+}

@@ -1,0 +1,231 @@
+//! The replication stream. A task of its own reads it and keeps it alive, so neither a Kafka commit
+//! nor back-pressure holds up the other.
+
+use std::{
+    sync::Arc,
+    time::{Duration, SystemTime},
+};
+
+use bytes::{Buf, Bytes};
+use pgwire_replication::protocol::{
+    ReplicationCopyData, encode_standby_status_update, framing::write_copy_data, parse_copy_data,
+    unix_to_pg_timestamp,
+};
+use tokio::{
+    sync::{OwnedSemaphorePermit, Semaphore, mpsc, watch},
+    time::{Instant, MissedTickBehavior, interval, sleep, timeout},
+};
+use tokio_util::task::AbortOnDropHandle;
+use walpost_core::{Error, Lsn, Result, ledger::Confirmable, pgoutput, quote_identifier};
+
+use crate::{
+    Connection, Leader,
+    connection::{
+        FRAME_HEADER,
+        errors::{from_server, lost},
+        frame_length,
+    },
+    publication,
+};
+
+/// How much is read ahead while the session is busy, as during a Kafka commit.
+const READ_AHEAD: usize = 8 << 20;
+/// A transaction that is this old when the server sends it shows a backlog.
+const BEHIND: Duration = Duration::from_millis(50);
+/// The walsender makes one `send` for each message. While we do not read, the kernel merges them,
+/// which more than halves its cost.
+const BURST_PAUSE: Duration = Duration::from_millis(10);
+const STATUS_EVERY: Duration = Duration::from_secs(1);
+/// A busy walsender can be silent for long, so this is only the last line against a dead connection.
+const SILENCE_LIMIT: Duration = Duration::from_secs(60);
+
+pub struct Stream {
+    chunks: mpsc::UnboundedReceiver<Chunk>,
+    confirmed: watch::Sender<Confirmable>,
+    reader: AbortOnDropHandle<Result<()>>,
+}
+
+/// Whole messages, as they came off the socket.
+pub struct Chunk {
+    frames: Bytes,
+    /// The server has more to send at once.
+    pub behind: bool,
+    _room: OwnedSemaphorePermit,
+}
+
+pub enum Event {
+    /// A pgoutput message.
+    Data(Bytes),
+    Keepalive {
+        lsn: Lsn,
+        urgent: bool,
+    },
+    Warning(Error),
+}
+
+impl Leader {
+    /// Starts at the slot's own position, and confirms nothing yet.
+    pub async fn stream(mut self) -> Result<Stream> {
+        let postgres = &self.primary.postgres;
+        // The replication grammar knows only plain string literals.
+        let command = format!(
+            "START_REPLICATION SLOT {} LOGICAL 0/0 (proto_version '1', publication_names '{}', messages 'true')",
+            quote_identifier(&postgres.slot.to_string()),
+            publication::option(postgres).replace('\'', "''"),
+        );
+        self.connection.send_query(&command).await?;
+        loop {
+            match timeout(SILENCE_LIMIT, self.connection.frame()).await.map_err(lost)?? {
+                (b'W', _) => break,
+                // Whatever is wrong with the slot, the guards of the next session say it better.
+                (b'E', payload) => return Err(Error::transient(from_server(&payload).message)),
+                _ => {}
+            }
+        }
+        let (sender, chunks) = mpsc::unbounded_channel();
+        let (confirmed, to_confirm) = watch::channel(Confirmable::default());
+        let reader =
+            Reader { connection: self.connection, sender, to_confirm, behind: false, heard: Instant::now() };
+        Ok(Stream { chunks, confirmed, reader: AbortOnDropHandle::new(tokio::spawn(reader.run())) })
+    }
+}
+
+impl Stream {
+    /// It may be cancelled, but not called again after an error.
+    pub async fn next(&mut self) -> Result<Chunk> {
+        match self.chunks.recv().await {
+            Some(chunk) => Ok(chunk),
+            None => {
+                Err((&mut self.reader).await.map_err(lost)?.err().unwrap_or_else(|| lost("the stream ended")))
+            }
+        }
+    }
+
+    pub fn is_dry(&self) -> bool {
+        self.chunks.is_empty()
+    }
+
+    pub fn confirm(&self, lsn: Confirmable) {
+        self.confirmed.send_if_modified(|confirmed| (lsn > *confirmed).then(|| *confirmed = lsn).is_some());
+    }
+
+    /// Returns once the server has taken the last confirmation and let go of the slot and the lock.
+    pub async fn close(self) -> Result<()> {
+        drop(self.confirmed);
+        timeout(Duration::from_secs(5), self.reader).await.map_err(lost)?.map_err(lost)?
+    }
+}
+
+impl Iterator for Chunk {
+    type Item = Result<Event>;
+
+    fn next(&mut self) -> Option<Self::Item> {
+        loop {
+            let mut frame = self.frames.split_to(frame_length(&self.frames)?);
+            let tag = frame[0];
+            frame.advance(FRAME_HEADER);
+            return Some(match tag {
+                b'd' => parse_copy_data(frame).map_err(lost).map(|message| match message {
+                    ReplicationCopyData::XLogData { data, .. } => Event::Data(data),
+                    ReplicationCopyData::KeepAlive { wal_end, reply_requested, .. } => {
+                        Event::Keepalive { lsn: Lsn(wal_end.0), urgent: reply_requested }
+                    }
+                }),
+                b'N' => Ok(Event::Warning(from_server(&frame))),
+                b'E' => Err(from_server(&frame)),
+                _ => continue,
+            });
+        }
+    }
+}
+
+struct Reader {
+    connection: Connection,
+    sender: mpsc::UnboundedSender<Chunk>,
+    to_confirm: watch::Receiver<Confirmable>,
+    behind: bool,
+    heard: Instant,
+}
+
+impl Reader {
+    async fn run(mut self) -> Result<()> {
+        let room = Arc::new(Semaphore::new(READ_AHEAD));
+        let mut status = interval(STATUS_EVERY);
+        status.set_missed_tick_behavior(MissedTickBehavior::Delay);
+        let mut pause = std::pin::pin!(sleep(Duration::ZERO));
+        let (mut ready, mut paused) = (self.whole_frames(), false);
+        loop {
+            tokio::select! {
+                biased;
+                changed = self.to_confirm.changed() => match changed {
+                    Ok(()) => self.send_status(false).await?,
+                    Err(_) => return self.close().await,
+                },
+                _ = status.tick() => {
+                    let silence = if ready > 0 { Duration::ZERO } else { self.heard.elapsed() };
+                    if silence > SILENCE_LIMIT {
+                        return Err(lost(format!("the stream was silent for {SILENCE_LIMIT:?}")));
+                    }
+                    self.send_status(silence > SILENCE_LIMIT / 10).await?;
+                }
+                Ok(room) = room.clone().acquire_many_owned(ready.min(READ_AHEAD) as u32), if ready > 0 => {
+                    let frames = self.connection.buffer.split_to(std::mem::take(&mut ready)).freeze();
+                    self.sender.send(Chunk { frames, behind: self.behind, _room: room }).ok();
+                    self.heard = Instant::now();
+                }
+                () = &mut pause, if paused => paused = false,
+                dry = self.connection.fill(), if ready == 0 && !paused => {
+                    let dry = dry?;
+                    (self.heard, ready) = (Instant::now(), self.whole_frames());
+                    if dry && self.behind && ready > 0 {
+                        paused = true;
+                        pause.as_mut().reset(self.heard + BURST_PAUSE);
+                    }
+                }
+            }
+        }
+    }
+
+    /// The length of the whole frames in the buffer. On the way it notes whether they show a backlog.
+    fn whole_frames(&mut self) -> usize {
+        let mut rest = &self.connection.buffer[..];
+        while let Some((frame, after)) = frame_length(rest).and_then(|length| rest.split_at_checked(length)) {
+            self.behind = shows_backlog(frame).unwrap_or(self.behind);
+            rest = after;
+        }
+        self.connection.buffer.len() - rest.len()
+    }
+
+    async fn send_status(&mut self, ask_for_reply: bool) -> Result<()> {
+        let lsn = pgwire_replication::Lsn(self.to_confirm.borrow().lsn().0);
+        let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_micros() as i64;
+        let status = encode_standby_status_update(lsn, unix_to_pg_timestamp(now), ask_for_reply);
+        write_copy_data(&mut self.connection.io, &status).await.map_err(lost)
+    }
+
+    async fn close(mut self) -> Result<()> {
+        const TERMINATE: &[u8] = b"X\0\0\0\x04";
+        self.send_status(false).await?;
+        self.connection.write(TERMINATE).await?;
+        // Within a transaction the server looks at its input only when we make it wait.
+        while self.connection.fill().await.is_ok() {
+            self.connection.buffer.clear();
+            sleep(BURST_PAUSE).await;
+        }
+        Ok(())
+    }
+}
+
+/// Both times are on the server's clock. It sends a keepalive when it has caught up.
+fn shows_backlog(frame: &[u8]) -> Option<bool> {
+    match (frame[0], frame.get(FRAME_HEADER..)?) {
+        (b'd', [b'k', ..]) => Some(false),
+        (b'd', [b'w', rest @ ..]) => {
+            let (sent, data) = rest.get(16..)?.split_first_chunk()?;
+            let age = i64::from_be_bytes(*sent)
+                .saturating_sub(unix_to_pg_timestamp(pgoutput::begun(data)?.commit_time));
+            Some(age > BEHIND.as_micros() as i64)
+        }
+        _ => None,
+    }
+}

@@ -1,0 +1,175 @@
+//! What the catalog says of one table.
+
+use serde::Deserialize;
+use walpost_core::{Error, Result, TableName, nearest, quote_identifier, row::Column};
+
+use crate::{Connection, Primary, catalog::is_table, literal};
+
+#[derive(Clone, Debug, Deserialize)]
+pub struct Table {
+    pub name: TableName,
+    pub oid: u32,
+    /// The columns that reach the stream.
+    pub columns: Vec<Column>,
+    /// Generated columns, and those that the publication's column list leaves out.
+    pub unpublished: Vec<String>,
+    /// Each of `columns`' types, as SQL.
+    pub(crate) sql_types: Vec<String>,
+    /// The primary key, or else a unique index on columns that are not null.
+    pub key: Vec<String>,
+    /// The publication's row filter, as SQL.
+    pub row_filter: Option<String>,
+    /// Row-level security is on.
+    pub has_policies: bool,
+    pub partitioned: bool,
+    kind: char,
+    parent: Option<String>,
+    inherited: bool,
+    pub rights: Rights,
+}
+
+#[derive(Clone, Debug, Deserialize)]
+pub struct Rights {
+    pub owner: bool,
+    pub select: bool,
+    pub delete: bool,
+    pub update: Vec<String>,
+    /// Row-level security would hide rows from this role.
+    pub row_security: bool,
+}
+
+impl Table {
+    pub async fn find(
+        connection: &mut Connection,
+        primary: &Primary,
+        name: &TableName,
+    ) -> Result<Option<Self>> {
+        let (filter, list) = match primary.server.major() {
+            15.. => ("pg_get_expr(r.prqual, c.oid)", "r.prattrs::int2[]"),
+            _ => ("NULL", "NULL::int2[]"),
+        };
+        let sql = format!(
+            "SELECT json_build_object(
+                'name', {name}, 'oid', c.oid::int8, 'kind', c.relkind, 'partitioned', c.relkind = 'p', 'row_filter', {filter},
+                'has_policies', c.relrowsecurity,
+                'parent', (SELECT inhparent::regclass::text FROM pg_inherits WHERE inhrelid = c.oid AND c.relispartition),
+                'inherited', c.relkind = 'r' AND EXISTS (SELECT FROM pg_inherits WHERE inhparent = c.oid),
+                'columns', coalesce(a.columns, '[]'), 'sql_types', coalesce(a.sql_types, '[]'),
+                'unpublished', coalesce(a.unpublished, '[]'),
+                'key', coalesce((
+                    SELECT json_agg(attname ORDER BY place)
+                    FROM pg_index i, unnest(i.indkey::int2[]) WITH ORDINALITY AS k (number, place)
+                    LEFT JOIN pg_attribute ON attrelid = c.oid AND attnum = k.number
+                    WHERE indrelid = c.oid AND indisunique AND indisvalid AND indpred IS NULL AND place <= indnkeyatts
+                    GROUP BY indexrelid, indisprimary HAVING bool_and(attnotnull IS TRUE AND attgenerated = '')
+                    ORDER BY indisprimary DESC, indexrelid LIMIT 1), '[]'),
+                'rights', json_build_object(
+                    'owner', pg_has_role(c.relowner, 'USAGE'), 'row_security', row_security_active(c.oid),
+                    'select', has_schema_privilege(c.relnamespace, 'USAGE') AND has_table_privilege(c.oid, 'SELECT'),
+                    'delete', has_table_privilege(c.oid, 'DELETE'), 'update', coalesce(a.updatable, '[]')))
+            FROM pg_class c
+            LEFT JOIN pg_publication_rel r
+                ON r.prrelid = c.oid AND r.prpubid = (SELECT oid FROM pg_publication WHERE pubname = {publication}),
+            LATERAL (
+                SELECT
+                    json_agg(json_build_object(
+                        'name', attname, 'type_oid', base.oid::int8, 'type_modifier', atttypmod, 'not_null', attnotnull
+                    ) ORDER BY attnum) FILTER (WHERE published) AS columns,
+                    json_agg(format_type(base.oid, -1) ORDER BY attnum) FILTER (WHERE published) AS sql_types,
+                    json_agg(attname) FILTER (WHERE NOT published) AS unpublished,
+                    json_agg(attname) FILTER (WHERE has_column_privilege(c.oid, attnum, 'UPDATE')) AS updatable
+                FROM pg_attribute,
+                LATERAL (SELECT coalesce(attnum = ANY ({list}), attgenerated = '') AS published) AS p,
+                LATERAL (
+                    WITH RECURSIVE up (oid, base) AS (
+                        SELECT oid, typbasetype FROM pg_type WHERE oid = atttypid
+                        UNION ALL SELECT t.oid, t.typbasetype FROM up JOIN pg_type t ON t.oid = up.base)
+                    SELECT oid FROM up WHERE base = 0) AS base
+                WHERE attrelid = c.oid AND attnum > 0 AND NOT attisdropped) AS a
+            WHERE {is_table}",
+            name = literal(&name.to_string()),
+            publication = literal(&primary.postgres.publication),
+            is_table = is_table("c", name),
+        );
+        connection.json(&sql).await
+    }
+
+    /// As [`Self::find`], for a table that must exist and be one that a publication carries whole.
+    pub async fn require(connection: &mut Connection, primary: &Primary, name: &TableName) -> Result<Self> {
+        let Some(table) = Self::find(connection, primary, name).await? else {
+            return Err(missing(name, primary, &list(connection).await?));
+        };
+        let refusal = match &table {
+            Self { parent: Some(parent), .. } => {
+                Error::config(format!("{name} is a partition")).help(format!("name its root, {parent}"))
+            }
+            Self { inherited: true, .. } => Error::config(format!(
+                "{name} has tables that inherit from it, whose rows a publication would miss"
+            ))
+            .help("use declarative partitioning, or give each child its own [[outbox]]"),
+            Self { kind: 'r' | 'p', .. } => return Ok(table),
+            _ => Error::config(format!("{name} is not a table"))
+                .help("name the table that the application inserts into"),
+        };
+        Err(refusal)
+    }
+
+    /// Refuses unless the role can read every row, which `purpose` needs.
+    pub fn require_readable(&self, user: &str, purpose: &str) -> Result<()> {
+        let (name, role) = (&self.name, quote_identifier(user));
+        if !self.rights.select {
+            return Err(Error::config(format!("{user} may not read {name}, which {purpose} needs")).help(
+                format!(
+                    "GRANT USAGE ON SCHEMA {} TO {role}; GRANT SELECT ON {name} TO {role};",
+                    quote_identifier(&name.schema)
+                ),
+            ));
+        }
+        if self.rights.row_security {
+            return Err(Error::config(format!(
+                "row-level security on {name} would hide rows from {user}, and {purpose} needs them all"
+            ))
+            .help(format!("ALTER ROLE {role} BYPASSRLS;")));
+        }
+        Ok(())
+    }
+}
+
+#[derive(Debug, Deserialize)]
+pub struct Listed {
+    pub name: TableName,
+    pub columns: Vec<String>,
+}
+
+/// The database's own tables, without partitions.
+pub async fn list(connection: &mut Connection) -> Result<Vec<Listed>> {
+    let sql = "SELECT to_json(ARRAY(
+        SELECT json_build_object('name', format('%I.%I', nspname, relname),
+            'columns', ARRAY(SELECT attname FROM pg_attribute WHERE attrelid = c.oid AND attnum > 0))
+        FROM pg_class c JOIN pg_namespace n ON n.oid = relnamespace
+        WHERE relkind IN ('r', 'p') AND NOT relispartition AND relpersistence <> 't'
+            AND nspname NOT IN ('pg_catalog', 'information_schema') ORDER BY nspname, relname))";
+    connection.json(sql).await
+}
+
+/// The table that walpost needs no config for.
+pub fn usual_ddl(name: &TableName) -> String {
+    format!(
+        "CREATE TABLE {name} (id uuid PRIMARY KEY DEFAULT gen_random_uuid(), aggregatetype text NOT NULL, \
+         aggregateid text NOT NULL, type text NOT NULL, payload jsonb);"
+    )
+}
+
+fn missing(name: &TableName, primary: &Primary, listed: &[Listed]) -> Error {
+    let tables: Vec<_> = listed.iter().map(|listed| &listed.name).collect();
+    let mut error =
+        Error::config(format!("table {name} does not exist in database {}", primary.postgres.database()));
+    let near = nearest(&name.table, tables.iter().map(|other| other.table.as_str()));
+    error.details.extend(
+        tables
+            .iter()
+            .find(|other| Some(other.table.as_str()) == near)
+            .map(|other| format!("there is a table {other}")),
+    );
+    error.help(format!("name yours with --table, or create it: {}", usual_ddl(name)))
+}
