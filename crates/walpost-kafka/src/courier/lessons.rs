@@ -1,0 +1,153 @@
+//! What one session's failure teaches the next.
+//!
+//! A broker refuses a whole batch for one record, and the producer is of no use afterwards. So the
+//! next session sends each record of that batch alone. If one is refused again, the session after
+//! that knows it without sending it, and can commit all that came before.
+
+use std::hash::Hash;
+
+use foldhash::{HashMap, HashSet};
+use rdkafka::{
+    Message,
+    error::{KafkaError, RDKafkaErrorCode as Code},
+    message::BorrowedMessage,
+};
+use walpost_core::{BadEvent, Error, Record};
+use xxhash_rust::xxh3::Xxh3Default;
+
+use super::Outcome;
+use crate::context::ACL_HELP;
+
+#[derive(Debug, Default)]
+pub struct Lessons {
+    suspects: HashSet<u64>,
+    /// By [`Record::digest`].
+    verdicts: HashMap<u64, Outcome>,
+    /// A denied write names no record, so each topic's first record is sent alone.
+    pub(super) probe_topics: bool,
+    /// A topic has refused batches of this size, though perhaps none of their records.
+    pub(super) batch_limit: Option<usize>,
+    fresh: bool,
+}
+
+/// A record whose delivery report was an error.
+pub struct Failure {
+    pub code: Code,
+    pub topic: String,
+    likeness: u64,
+    size: usize,
+}
+
+impl Failure {
+    pub fn new(error: &KafkaError, message: &BorrowedMessage, size: usize) -> Self {
+        Self {
+            code: error.rdkafka_error_code().unwrap_or(Code::Unknown),
+            topic: message.topic().to_owned(),
+            likeness: likeness(message.topic(), message.key(), message.payload()),
+            size,
+        }
+    }
+
+    /// It only went down with another.
+    pub fn is_bystander(&self) -> bool {
+        matches!(self.code, Code::PurgeQueue | Code::PurgeInflight)
+    }
+}
+
+fn likeness(topic: &str, key: Option<&[u8]>, value: Option<&[u8]>) -> u64 {
+    let mut hasher = Xxh3Default::new();
+    (topic, key.unwrap_or_default(), value.unwrap_or_default()).hash(&mut hasher);
+    hasher.digest()
+}
+
+fn is_too_large(code: Code) -> bool {
+    matches!(code, Code::MessageSizeTooLarge | Code::MessageBatchTooLarge)
+}
+
+/// The broker refuses a record for what it is.
+fn is_refusal(code: Code) -> bool {
+    is_too_large(code)
+        || matches!(
+            code,
+            Code::InvalidRecord | Code::InvalidDifferentRecord | Code::InvalidTimestamp | Code::InvalidTopic
+        )
+}
+
+impl Lessons {
+    /// Whether the last failure taught something, so that the next session can start at once.
+    pub fn take_fresh(&mut self) -> bool {
+        std::mem::take(&mut self.fresh)
+    }
+
+    pub(super) fn verdict(&mut self, record: &Record) -> Option<Outcome> {
+        let digest = (!self.verdicts.is_empty()).then(|| record.digest())?;
+        match self.verdicts.get(&digest)? {
+            // It serves once, so that a mended topic is tried again.
+            Outcome::Blocked(_) => self.verdicts.remove(&digest),
+            bad => Some(bad.clone()),
+        }
+    }
+
+    pub(super) fn suspects(&self, record: &Record) -> bool {
+        !self.suspects.is_empty()
+            && self.suspects.contains(&likeness(&record.topic, record.key.get(), record.value.get()))
+    }
+
+    /// The record went through alone.
+    pub(super) fn acquit(&mut self, record: &Record) {
+        self.suspects.remove(&likeness(&record.topic, record.key.get(), record.value.get()));
+    }
+
+    pub(super) fn learn_from_batch(
+        &mut self,
+        failures: &[Failure],
+        cause: Option<Code>,
+        topic_limit: Option<usize>,
+    ) {
+        let refused: Vec<_> = failures.iter().filter(|failure| is_refusal(failure.code)).collect();
+        if refused.len() > 1 && is_too_large(refused[0].code) {
+            let halved = refused.iter().map(|failure| failure.size).sum::<usize>() / 2;
+            let limit = self.batch_limit.unwrap_or(usize::MAX);
+            self.batch_limit =
+                Some(topic_limit.filter(|known| *known < limit).unwrap_or(halved.min(limit / 2)).max(1));
+        }
+        for failure in refused {
+            self.fresh |= self.suspects.insert(failure.likeness);
+        }
+        if cause == Some(Code::TopicAuthorizationFailed) && !self.probe_topics {
+            (self.probe_topics, self.fresh) = (true, true);
+        }
+    }
+
+    pub(super) fn learn_from_lone(&mut self, record: &Record, cause: Option<Code>) {
+        let topic = &record.topic;
+        let verdict = match cause {
+            // With no timestamp from the row, it is the clock that is wrong.
+            Some(Code::InvalidTimestamp) if record.timestamp.is_none() => Outcome::Blocked(
+                Error::transient(format!("topic {topic} refuses the time of sending"))
+                    .help("set this machine's clock"),
+            ),
+            Some(code) if is_too_large(code) => Outcome::Bad(too_large(record, None)),
+            Some(code) if is_refusal(code) => {
+                Outcome::Bad(BadEvent(format!("topic {topic} refuses it: {code}")))
+            }
+            Some(Code::TopicAuthorizationFailed) => Outcome::Blocked(denied(topic)),
+            _ => return,
+        };
+        self.verdicts.insert(record.digest(), verdict);
+        self.fresh = true;
+    }
+}
+
+pub fn too_large(record: &Record, limit: Option<usize>) -> BadEvent {
+    let limit = limit.map(|limit| format!(" of {limit}")).unwrap_or_default();
+    BadEvent(format!(
+        "it is too large: {} bytes, past topic {}'s max.message.bytes{limit}",
+        record.size(),
+        record.topic
+    ))
+}
+
+pub fn denied(topic: &str) -> Error {
+    Error::transient(format!("Kafka denies writing to topic {topic}")).help(ACL_HELP)
+}

@@ -1,0 +1,213 @@
+//! One librdkafka producer, and its delivery reports summed up.
+
+use std::{
+    sync::{Arc, Mutex},
+    time::Duration,
+};
+
+use rdkafka::{
+    ClientContext, Message,
+    client::OAuthToken,
+    config::RDKafkaLogLevel,
+    error::{KafkaError, KafkaResult, RDKafkaErrorCode as Code},
+    message::{Header, OwnedHeaders},
+    producer::{BaseProducer, BaseRecord, DeliveryResult, Producer as _, ProducerContext},
+};
+use walpost_core::{Error, LARGEST_EVENT, Record, Result, ledger::Batch};
+
+use super::{lessons::Failure, pump::Pump};
+use crate::{
+    Context, Detached, Kafka, Topic, blocking,
+    cluster::{PATIENCE, look_up},
+    config::misconfigured,
+};
+
+/// What a record costs in librdkafka's queue, beside its bytes.
+const RECORD_OVERHEAD: usize = 400;
+/// Bounds how long a dead relay's open transaction can hold up consumers when none takes over.
+const TRANSACTION_TIMEOUT_MS: &str = "30000";
+
+pub struct Producer {
+    // Declared first, so that it is dropped first.
+    pump: Pump,
+    client: Arc<Detached<BaseProducer<Reporter>>>,
+}
+
+/// The reports that have come since they were last taken.
+#[derive(Default)]
+pub struct Reports {
+    /// For each [`Batch`].
+    pub acknowledged: [u64; 2],
+    pub bytes: usize,
+    pub last_offset: i64,
+    pub failures: Vec<Failure>,
+}
+
+struct Reporter {
+    context: Context,
+    reports: Mutex<Reports>,
+}
+
+impl Producer {
+    pub fn new(kafka: &Kafka, transactional_id: Option<&str>, batch_limit: Option<usize>) -> Result<Self> {
+        let largest = (LARGEST_EVENT + (1 << 20)).to_string();
+        let mut config = kafka.client(&[
+            ("enable.idempotence", "true"),
+            ("allow.auto.create.topics", "true"),
+            // Batches form while the one before is in flight, so waiting would only add latency.
+            ("linger.ms", "0"),
+            ("batch.size", "1000000"),
+            ("batch.num.messages", "100000"),
+            ("message.max.bytes", &largest),
+            ("queue.buffering.max.messages", "0"),
+            ("topic.metadata.propagation.max.ms", "3000"),
+            ("transaction.timeout.ms", TRANSACTION_TIMEOUT_MS),
+        ]);
+        if let Some(limit) = batch_limit {
+            config.set("batch.size", limit.to_string());
+        }
+        match transactional_id {
+            // The debug log is the only place where librdkafka tells of each broken connection.
+            Some(id) => config
+                .set("transactional.id", id)
+                .set("debug", format!("broker,{}", kafka.property("debug").unwrap_or("broker"))),
+            None => config.set("enable.gapless.guarantee", "true").set("message.timeout.ms", "0"),
+        };
+        let client: BaseProducer<Reporter> = config
+            .create_with_context(Reporter { context: Context::new(kafka), reports: Mutex::default() })
+            .map_err(misconfigured)?;
+        Ok(Self { pump: Pump::new(client.client()), client: Arc::new(Detached::new(client)) })
+    }
+
+    pub fn context(&self) -> &Context {
+        &self.client.context().context
+    }
+
+    /// Has the broker create the topic, if it does that.
+    pub fn look_up(&self, topic: &str) -> impl Future<Output = Result<Topic>> + use<> {
+        let topic = topic.to_owned();
+        self.call(format!("look up topic {topic}"), move |client| look_up(client.client(), &topic, PATIENCE))
+    }
+
+    /// Fences every earlier producer with this id, and ends its transaction.
+    pub async fn fence(&self) -> Result<()> {
+        self.serving(self.call("take over Kafka's transactions".into(), |client| {
+            // With no broker connected yet, librdkafka would look for the coordinator only after 500 ms.
+            client.client().fetch_cluster_id(PATIENCE);
+            client.init_transactions(PATIENCE)
+        }))
+        .await
+    }
+
+    /// Hears the client's errors while `call` is under way, before any record was sent.
+    async fn serving<T>(&self, call: impl Future<Output = T>) -> T {
+        let mut call = std::pin::pin!(call);
+        loop {
+            tokio::select! {
+                outcome = &mut call => return outcome,
+                () = self.events() => drop(self.take_reports()),
+            }
+        }
+    }
+
+    pub fn begin(&self) -> Result<()> {
+        self.client
+            .begin_transaction()
+            .map_err(|error| self.context().failed("begin a Kafka transaction", &error))
+    }
+
+    /// Call it only when every report has come, or rdkafka waits for them in steps of 100 ms.
+    pub fn commit(&self) -> impl Future<Output = Result<()>> + use<> {
+        self.call("commit to Kafka".into(), |client| client.commit_transaction(super::STALL_LIMIT))
+    }
+
+    fn call<T: Send + 'static, Call: FnOnce(&BaseProducer<Reporter>) -> KafkaResult<T> + Send + 'static>(
+        &self,
+        doing: String,
+        call: Call,
+    ) -> impl Future<Output = Result<T>> + use<T, Call> {
+        let client = self.client.clone();
+        blocking(move || call(&client).map_err(|error| client.context().context.failed(doing, &error)))
+    }
+
+    /// Returns the bytes that the record takes up until its report comes.
+    pub fn enqueue(&self, record: &Record, partition: i32, batch: Batch) -> Result<usize, KafkaError> {
+        let size = record.size() + RECORD_OVERHEAD;
+        let headers = record.headers.iter();
+        let headers = (headers.len() > 0).then(|| {
+            let list = OwnedHeaders::new_with_capacity(headers.len());
+            headers.fold(list, |list, (key, value)| list.insert(Header { key, value }))
+        });
+        let outgoing = BaseRecord {
+            topic: &record.topic,
+            partition: Some(partition),
+            payload: record.value.get(),
+            key: record.key.get(),
+            timestamp: record.timestamp,
+            headers,
+            delivery_opaque: size << 1 | usize::from(batch.0),
+        };
+        self.client.send(outgoing).map(|()| size).map_err(|(error, _)| error)
+    }
+
+    /// Resolves when there is something to take. It may be cancelled.
+    pub async fn events(&self) {
+        self.pump.events().await;
+    }
+
+    pub fn take_reports(&self) -> Reports {
+        while self.pump.has_events() {
+            self.client.poll(Duration::ZERO);
+        }
+        std::mem::take(&mut self.client.context().reports.lock().expect("no holder panics"))
+    }
+
+    /// Why the producer has stopped working. Call it only in order to drop the producer.
+    pub fn cause_of_death(&self) -> Option<(Code, Error)> {
+        // The report that names the culprit can come just after those of its bystanders.
+        self.client.flush(Duration::from_millis(100)).ok();
+        // In a failed transaction every call answers with the failure, and this one sends nothing.
+        let aborted = || match self.client.begin_transaction() {
+            Err(KafkaError::Transaction(error)) if error.txn_requires_abort() => {
+                Some((error.code(), error.string()))
+            }
+            _ => None,
+        };
+        let (code, why) = self.client.client().fatal_error().or_else(aborted)?;
+        Some((code, self.context().explain("send to Kafka", Some(code), why)))
+    }
+}
+
+impl ClientContext for Reporter {
+    const ENABLE_REFRESH_OAUTH_TOKEN: bool = Context::ENABLE_REFRESH_OAUTH_TOKEN;
+
+    fn generate_oauth_token(&self, config: Option<&str>) -> Result<OAuthToken, Box<dyn std::error::Error>> {
+        self.context.generate_oauth_token(config)
+    }
+
+    fn log(&self, level: RDKafkaLogLevel, facility: &str, message: &str) {
+        self.context.log(level, facility, message);
+    }
+
+    fn error(&self, error: KafkaError, reason: &str) {
+        self.context.error(error, reason);
+    }
+}
+
+impl ProducerContext for Reporter {
+    type DeliveryOpaque = usize;
+
+    fn delivery(&self, result: &DeliveryResult<'_>, tag: usize) {
+        let mut reports = self.reports.lock().expect("no holder panics");
+        reports.bytes += tag >> 1;
+        match result {
+            Ok(message) => {
+                reports.acknowledged[tag & 1] += 1;
+                reports.last_offset = message.offset();
+            }
+            Err((error, message)) => {
+                reports.failures.push(Failure::new(error, message, (tag >> 1) - RECORD_OVERHEAD))
+            }
+        }
+    }
+}

@@ -1,0 +1,154 @@
+//! A record's way into the open batch: its route, its turn, and room for it.
+
+use walpost_core::{
+    BadEvent, Record, Result,
+    letter::{self, Body, Letter},
+    outbox::Partitioner,
+};
+
+use super::{Courier, Outcome};
+
+/// Bounds the memory of the records that await their reports. One record may pass it.
+const BYTES_IN_FLIGHT: usize = 16 << 20;
+const LETTER_PART: usize = 512 << 10;
+
+impl Courier<'_> {
+    /// Puts an event into the open batch. Records keep the order of these calls.
+    pub async fn send(&mut self, record: &Record, partitioner: Partitioner) -> Result<Outcome> {
+        if let Some(verdict) = self.lessons.verdict(record) {
+            return Ok(verdict);
+        }
+        let compressed = self.compressed;
+        if let Some(Ok(partition)) =
+            self.routes.get(&record.topic).map(|route| route.place(record, partitioner, compressed))
+        {
+            return self
+                .dispatch(record, partition, self.lessons.suspects(record))
+                .await
+                .map(|()| Outcome::Sent);
+        }
+        // The topic is new, or what would make the event a bad one may have been mended.
+        if let Err(why) = self.cluster.kafka.admits(&record.topic) {
+            return Ok(Outcome::Bad(BadEvent(why)));
+        }
+        if let Some(settings) = &self.cluster.kafka.config.create_topics
+            && let Err(error) = self.cluster.ensure(&record.topic, settings).await
+        {
+            return Ok(Outcome::Blocked(error));
+        }
+        if let Some(blocked) = self.resolve(&record.topic).await? {
+            return Ok(blocked);
+        }
+        match self.routes.get(&record.topic).expect("it was just resolved").place(
+            record,
+            partitioner,
+            compressed,
+        ) {
+            Ok(partition) => self
+                .dispatch(record, partition, self.lessons.probe_topics || self.lessons.suspects(record))
+                .await
+                .map(|()| Outcome::Sent),
+            Err(bad) => Ok(Outcome::Bad(bad)),
+        }
+    }
+
+    /// Puts a dead letter into the open batch, in as many parts as its topic needs. Returns its size.
+    pub async fn set_aside(&mut self, mut letter: Letter, body: &Body) -> Result<usize> {
+        let body = serde_json::to_vec(body).expect("a body has only string keys");
+        let (mut record, limit) = self.letter_record(&letter.id).await?;
+        let parts = body.chunks(limit.map_or(LETTER_PART, |limit| LETTER_PART.min(limit / 2)).max(1));
+        (letter.bytes, letter.parts) = (body.len(), parts.len());
+        for (number, part) in parts.enumerate() {
+            letter.part = number;
+            record.headers.pop();
+            serde_json::to_writer(record.headers.push(letter::HEADER).write(), &letter)
+                .expect("a letter has only string keys");
+            record.value.set(part);
+            self.dispatch(&record, 0, false).await?;
+        }
+        Ok(body.len())
+    }
+
+    /// Puts the record that closes a dead letter into the open batch.
+    pub async fn close_letter(&mut self, id: &str) -> Result<()> {
+        let (mut record, _) = self.letter_record(id).await?;
+        record.headers.push(letter::REDRIVEN).set(b"true");
+        self.dispatch(&record, 0, false).await
+    }
+
+    /// Keeps what is known of the topics fresh. Call it now and then.
+    pub async fn tend(&mut self) {
+        self.routes.refresh(self.idempotent.as_ref().unwrap_or(&self.transactional)).await;
+    }
+
+    async fn letter_record(&mut self, id: &str) -> Result<(Record, Option<usize>)> {
+        let mut record = Record { topic: self.cluster.kafka.name.dead_letter_topic(), ..Record::default() };
+        record.key.set(id.as_bytes());
+        if self.routes.get(&record.topic).is_none()
+            && let Some(Outcome::Blocked(error)) = self.resolve(&record.topic).await?
+        {
+            return Err(error);
+        }
+        let limit = self.routes.get(&record.topic).and_then(|route| route.rules.max_bytes);
+        Ok((record, limit))
+    }
+
+    async fn resolve(&mut self, topic: &str) -> Result<Option<Outcome>> {
+        self.routes
+            .resolve(topic, &self.cluster, self.idempotent.as_ref().unwrap_or(&self.transactional))
+            .await
+    }
+
+    async fn dispatch(&mut self, record: &Record, partition: i32, alone: bool) -> Result<()> {
+        if self.idempotent.is_none() {
+            self.settle().await?;
+        } else if self.follows_first_record(record, partition) {
+            self.flush().await?;
+        }
+        if alone {
+            self.flush().await?;
+            self.settle().await?;
+        }
+        while self.bytes_in_flight > BYTES_IN_FLIGHT {
+            self.progress().await?;
+        }
+        if self.idempotent.is_some()
+            && let Some(route) = self.routes.get(&record.topic)
+        {
+            route.first_sent.entry(partition).or_insert(self.round);
+        }
+        self.enqueue(record, partition)?;
+        if alone {
+            self.flush().await.inspect_err(|_| drop(self.failure(None, Some(record))))?;
+            self.lessons.acquit(record);
+        }
+        Ok(())
+    }
+
+    /// A partition takes any sequence number from a producer that it does not know yet. Were the
+    /// first batch to fail, the second could pass it, and no transaction would take that back.
+    fn follows_first_record(&mut self, record: &Record, partition: i32) -> bool {
+        self.routes.get(&record.topic).and_then(|route| route.first_sent.get(&partition)) == Some(&self.round)
+    }
+
+    async fn flush(&mut self) -> Result<()> {
+        while self.ledger.outstanding() > 0 {
+            self.progress().await?;
+        }
+        Ok(())
+    }
+
+    pub(super) fn enqueue(&mut self, record: &Record, partition: i32) -> Result<()> {
+        if self.idempotent.is_none() {
+            self.begin()?;
+        }
+        self.note_waiting();
+        let batch = self.ledger.admit();
+        let bytes = self
+            .events()
+            .enqueue(record, partition, batch)
+            .map_err(|error| self.failure(Some(&error), None))?;
+        self.bytes_in_flight += bytes;
+        Ok(())
+    }
+}

@@ -1,0 +1,140 @@
+//! Reads the dead-letter topic, whose format is in [`walpost_core::letter`].
+
+use std::ops::Range;
+
+use foldhash::HashMap;
+use rdkafka::Message;
+use walpost_core::{
+    Error, Result,
+    letter::{self, Body, Letter},
+};
+
+use crate::{
+    Cluster,
+    reader::{BorrowedMessage, Stretch, header},
+};
+
+#[derive(Clone, Debug)]
+pub struct Shelved {
+    pub letter: Letter,
+    pub redriven: bool,
+    /// Where its first whole copy lies.
+    offsets: Range<i64>,
+}
+
+/// Creates the topic unless it was made in advance, and says whether it did.
+pub async fn ensure_topic(cluster: &Cluster) -> Result<bool> {
+    let forever = [("cleanup.policy", "delete"), ("retention.ms", "-1"), ("retention.bytes", "-1")];
+    cluster.ensure_own(&cluster.kafka.name.dead_letter_topic(), &forever).await
+}
+
+/// The letters read so far, each once and oldest first.
+#[derive(Debug, Default)]
+pub struct Shelf {
+    pub letters: Vec<Shelved>,
+    places: HashMap<String, usize>,
+    /// Where the latest copy of each letter began.
+    starts: HashMap<String, i64>,
+    unreadable: Option<i64>,
+    read: i64,
+}
+
+impl Shelf {
+    /// Reads what has come since the last time.
+    pub async fn read(mut self, cluster: &Cluster) -> Result<Self> {
+        let topic = cluster.kafka.name.dead_letter_topic();
+        if cluster.partitions(&topic).await?.is_none() {
+            return Ok(self);
+        }
+        let mut offsets = cluster.extent(&topic, 0).await?;
+        offsets.start = offsets.start.max(std::mem::replace(&mut self.read, offsets.end));
+        let shelf = cluster.fold(&topic, vec![Stretch { partition: 0, offsets }], self, Self::add).await?;
+        match shelf.unreadable {
+            Some(offset) => Err(Error::halt(format!(
+                "offset {offset} of {topic} holds a letter that this release cannot read"
+            ))
+            .help("run the release that wrote it, or a later one")),
+            None => Ok(shelf),
+        }
+    }
+
+    /// The letters that have not been redriven.
+    pub fn open(&self) -> impl Iterator<Item = &Shelved> {
+        self.letters.iter().filter(|shelved| !shelved.redriven)
+    }
+
+    /// By its id, or by its event's name or key.
+    pub fn find(&self, id: &str) -> Result<&Shelved> {
+        let by_event = |shelved: &&Shelved| {
+            shelved.letter.event == id
+                || shelved.letter.event.split_once('=').is_some_and(|(_, key)| key == id)
+        };
+        let found = self
+            .places
+            .get(id)
+            .map(|&place| &self.letters[place])
+            .or_else(|| self.letters.iter().rfind(by_event));
+        found.ok_or_else(|| {
+            Error::config(format!("there is no dead letter {id}"))
+                .help("`walpost dead-letters list` shows them")
+        })
+    }
+
+    fn add(&mut self, message: &BorrowedMessage) {
+        if header(message, letter::REDRIVEN).is_some() {
+            if let Some(&place) =
+                self.places.get(&*String::from_utf8_lossy(message.key().unwrap_or_default()))
+            {
+                self.letters[place].redriven = true;
+            }
+            return;
+        }
+        let letter = match letter_in(message) {
+            None => return,
+            Some(Ok(letter)) if letter.version == letter::VERSION => letter,
+            Some(_) => return self.unreadable = Some(message.offset()),
+        };
+        if letter.part == 0 {
+            self.starts.insert(letter.id.clone(), message.offset());
+        }
+        // At least once, a letter may come again, or be cut short by a crash and then come whole.
+        let Some(start) = (letter.part + 1 == letter.parts).then(|| self.starts.remove(&letter.id)).flatten()
+        else {
+            return;
+        };
+        if !self.places.contains_key(&letter.id) {
+            self.places.insert(letter.id.clone(), self.letters.len());
+            self.letters.push(Shelved { letter, redriven: false, offsets: start..message.offset() + 1 });
+        }
+    }
+}
+
+/// Reads the bodies of letters that lie close together.
+pub async fn bodies(cluster: &Cluster, letters: &[&Shelved]) -> Result<Vec<Body>> {
+    let span = letters
+        .iter()
+        .map(|shelved| shelved.offsets.clone())
+        .reduce(|a, b| a.start.min(b.start)..a.end.max(b.end));
+    let stretch = vec![Stretch { partition: 0, offsets: span.unwrap_or_default() }];
+    let wanted: HashMap<_, Vec<u8>> =
+        letters.iter().map(|shelved| (shelved.letter.id.clone(), Vec::new())).collect();
+    let offsets: HashMap<_, _> =
+        letters.iter().map(|shelved| (shelved.letter.id.clone(), shelved.offsets.clone())).collect();
+    let topic = cluster.kafka.name.dead_letter_topic();
+    let found = cluster.fold(&topic, stretch, wanted, move |found, message| {
+        let id = String::from_utf8_lossy(message.key().unwrap_or_default());
+        if let Some(body) = found.get_mut(&*id).filter(|_| offsets[&*id].contains(&message.offset())) {
+            body.extend_from_slice(message.payload().unwrap_or_default());
+        }
+    });
+    let mut found = found.await?;
+    let parse = |Shelved { letter, .. }: &&Shelved| {
+        serde_json::from_slice(&found.remove(&letter.id).unwrap_or_default())
+            .map_err(|_| Error::halt(format!("dead letter {} is damaged, or has expired in part", letter.id)))
+    };
+    letters.iter().map(parse).collect()
+}
+
+fn letter_in(message: &BorrowedMessage) -> Option<serde_json::Result<Letter>> {
+    header(message, letter::HEADER).map(serde_json::from_slice)
+}

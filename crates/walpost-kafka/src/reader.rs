@@ -1,0 +1,162 @@
+//! Reads stretches of partitions to their very end, as a `read_committed` consumer sees them.
+
+use std::{
+    ops::Range,
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+pub use rdkafka::message::{BorrowedMessage, Headers, Message};
+use rdkafka::{
+    Offset, TopicPartitionList,
+    client::Client,
+    consumer::{BaseConsumer, Consumer},
+    error::{KafkaError, RDKafkaErrorCode as Code},
+};
+use walpost_core::{Error, Result};
+
+use crate::{
+    Cluster, Context, Detached, Kafka, blocking, cluster::PATIENCE, config::misconfigured, context::is_denial,
+};
+
+/// Long enough for the broker to abort a transaction that a dead relay left open.
+const STALL_LIMIT: Duration = Duration::from_secs(50);
+
+#[derive(Clone)]
+pub(crate) struct Reader(Arc<Detached<BaseConsumer<Context>>>);
+
+/// Some offsets of one partition.
+#[derive(Clone, Debug)]
+pub struct Stretch {
+    pub partition: i32,
+    pub offsets: Range<i64>,
+}
+
+impl Reader {
+    pub fn new(kafka: &Kafka) -> Result<Self> {
+        let config = kafka.client(&[
+            ("group.id", &kafka.name.scoped("reader")),
+            ("isolation.level", "read_committed"),
+            ("enable.auto.commit", "false"),
+            ("enable.partition.eof", "true"),
+            ("auto.offset.reset", "earliest"),
+            ("fetch.wait.max.ms", "10"),
+            ("fetch.error.backoff.ms", "20"),
+            ("fetch.queue.backoff.ms", "2"),
+            ("fetch.max.bytes", "4194304"),
+            ("queued.max.messages.kbytes", "4096"),
+            ("queued.min.messages", "10000"),
+            ("receive.message.max.bytes", "134217728"),
+        ]);
+        Ok(Self(Arc::new(Detached::new(
+            config.create_with_context(Context::new(kafka)).map_err(misconfigured)?,
+        ))))
+    }
+
+    pub fn consumer(&self) -> &BaseConsumer<Context> {
+        &self.0
+    }
+
+    /// Hands the client's queued errors to its context.
+    pub fn hear(&self) {
+        while self.0.poll(Duration::from_millis(5)).is_some() {}
+    }
+
+    fn read(
+        &self,
+        topic: &str,
+        mut open: Vec<Stretch>,
+        mut each: impl FnMut(&BorrowedMessage),
+    ) -> Result<()> {
+        let consumer = self.consumer();
+        let failed = |error: KafkaError| consumer.context().failed(format!("read topic {topic}"), &error);
+        open.retain(|stretch| !stretch.offsets.is_empty());
+        let mut assignment = TopicPartitionList::new();
+        let mut ends = vec![0; open.iter().map(|stretch| stretch.partition as usize + 1).max().unwrap_or(0)];
+        for Stretch { partition, offsets } in &open {
+            assignment
+                .add_partition_offset(topic, *partition, Offset::Offset(offsets.start))
+                .map_err(failed)?;
+            ends[*partition as usize] = offsets.end;
+        }
+        consumer.assign(&assignment).map_err(failed)?;
+        let (mut moved, mut last_moved) = (false, Instant::now());
+        while !open.is_empty() {
+            match consumer.poll(Duration::from_millis(20)) {
+                Some(Ok(message)) if message.offset() < ends[message.partition() as usize] => {
+                    each(&message);
+                    moved = true;
+                    continue;
+                }
+                Some(Err(error)) if error.rdkafka_error_code().is_some_and(is_denial) => {
+                    return Err(failed(error));
+                }
+                _ => {}
+            }
+            // An end-of-partition event is not enough: it also comes below an open transaction.
+            let positions = consumer.position().map_err(failed)?;
+            let position =
+                |partition| positions.find_partition(topic, partition).and_then(|at| at.offset().to_raw());
+            open.retain(|stretch| {
+                position(stretch.partition).is_none_or(|position| position < stretch.offsets.end)
+            });
+            if std::mem::take(&mut moved) {
+                last_moved = Instant::now();
+            } else if last_moved.elapsed() > STALL_LIMIT {
+                return Err(Error::transient(format!("cannot read topic {topic} to its end")).help(
+                    "a broker is down, or a transaction hangs there; see kafka-transactions.sh find-hanging",
+                ));
+            }
+        }
+        consumer.unassign().map_err(failed)
+    }
+}
+
+impl Cluster {
+    /// Folds the records of `stretches` into `state`, off the runtime's thread.
+    pub async fn fold<State: Send + 'static>(
+        &self,
+        topic: &str,
+        stretches: Vec<Stretch>,
+        mut state: State,
+        mut each: impl FnMut(&mut State, &BorrowedMessage) + Send + 'static,
+    ) -> Result<State> {
+        let (reader, topic) = (self.reader.clone(), topic.to_owned());
+        blocking(move || reader.read(&topic, stretches, |message| each(&mut state, message)).map(|()| state))
+            .await
+    }
+
+    /// The offsets of a partition that lie before its first open transaction.
+    pub(crate) async fn stable_extent(&self, topic: &str, partition: i32) -> Result<Range<i64>> {
+        let (reader, topic) = (self.reader.clone(), topic.to_owned());
+        blocking(move || watermarks(reader.consumer().client(), &topic, partition)).await
+    }
+}
+
+pub(crate) fn watermarks(client: &Client<Context>, topic: &str, partition: i32) -> Result<Range<i64>> {
+    let start = Instant::now();
+    loop {
+        match client.fetch_watermarks(topic, partition, PATIENCE) {
+            Ok((low, high)) => return Ok(low..high),
+            // A new topic takes a moment to get its leader.
+            Err(error)
+                if start.elapsed() < Duration::from_secs(1)
+                    && error.rdkafka_error_code() != Some(Code::TopicAuthorizationFailed) =>
+            {
+                std::thread::sleep(Duration::from_millis(10));
+            }
+            Err(error) => {
+                return Err(client.context().failed(format!("find the end of topic {topic}"), &error));
+            }
+        }
+    }
+}
+
+pub fn headers<'a>(message: &'a BorrowedMessage) -> impl Iterator<Item = (&'a str, Option<&'a [u8]>)> {
+    message.headers().into_iter().flat_map(Headers::iter).map(|header| (header.key, header.value))
+}
+
+/// The value of a record's last header of that name.
+pub fn header<'a>(message: &'a BorrowedMessage, name: &str) -> Option<&'a [u8]> {
+    headers(message).filter(|(key, _)| *key == name).last()?.1
+}
