@@ -1,0 +1,41 @@
+//! `walpost init`.
+
+use serde_json::json;
+use walpost_core::{Error, ErrorKind, Result};
+use walpost_relay::operate::{propose, setup_sql};
+
+use crate::{
+    Status, cli,
+    config::{Config, File},
+};
+
+pub async fn init(arguments: cli::Init) -> Result<Status> {
+    // Someone is at the keyboard, so a server that does not answer is reported and not waited for.
+    run(arguments).await.map_err(|error| Error { kind: ErrorKind::Config, ..error })
+}
+
+async fn run(cli::Init { sql, role, format, target }: cli::Init) -> Result<Status> {
+    let mut config = Config::load(&target)?;
+    let postgres = config.postgres()?;
+    let proposal = propose(&postgres, config.brokers()?.as_deref(), target.table.as_ref()).await?;
+    if sql {
+        if target.servers.config.is_none() {
+            config.file.outbox = File::parse(&proposal.config)?.outbox;
+        }
+        let sql = setup_sql(&postgres, &config.outboxes()?, role.as_deref()).await?;
+        format.print(&json!({ "sql": sql }), |_| sql.clone());
+        return Ok(Status::Done);
+    }
+    for proposed in &proposal.tables {
+        let table = &proposed.table;
+        match (&proposed.ddl, proposed.recognised) {
+            (Some(ddl), _) => eprintln!("No outbox table was found. This one needs no mapping:\n  {ddl}"),
+            (_, Some(origin)) => eprintln!("{table} is {origin}."),
+            (_, None) => eprintln!(
+                "{table} is no table that walpost knows, so its mapping is a guess: please check it."
+            ),
+        }
+    }
+    format.print(&proposal, |proposal| proposal.config.clone());
+    Ok(Status::Done)
+}

@@ -1,0 +1,100 @@
+//! Joins the file, the variables and the flags into what the commands work with.
+
+mod file;
+mod references;
+
+use std::sync::Arc;
+
+pub use file::File;
+use references::{expand, expand_secret};
+use walpost_core::{
+    Error, RelayName, Result,
+    outbox::{Outbox, OutboxConfig},
+};
+use walpost_kafka::Kafka;
+use walpost_postgres::Postgres;
+use walpost_relay::Relay;
+
+use crate::cli::{Servers, Target};
+
+#[derive(Clone)]
+pub struct Config {
+    pub file: File,
+    servers: Servers,
+}
+
+impl Config {
+    pub fn load(target: &Target) -> Result<Self> {
+        let mut file = target.servers.config.as_deref().map(File::read).transpose()?.unwrap_or_default();
+        file.name = target.name.clone().or(file.name);
+        file.postgres.slot = target.slot.clone().unwrap_or(file.postgres.slot);
+        file.postgres.publication = target.publication.clone().or(file.postgres.publication);
+        if file.outbox.is_empty() {
+            file.outbox.push(OutboxConfig::default());
+        }
+        match (&target.table, file.outbox.as_mut_slice()) {
+            (None, _) => {}
+            (Some(table), [only]) => (only.table, only.message_prefix) = (Some(table.clone()), None),
+            (Some(_), _) => {
+                return Err(Error::config("--table is ambiguous: the config has several outboxes")
+                    .help("leave it out; to pick one for replay or verify, use --outbox"));
+            }
+        }
+        Ok(Self { file, servers: target.servers.clone() })
+    }
+
+    /// References are looked up on each call, so that a secret in a file can be rotated.
+    pub fn postgres(&self) -> Result<Postgres> {
+        let mut section = self.file.postgres.clone();
+        section.url = match &self.servers.postgres {
+            Some(flag) => Some(flag.as_str().into()),
+            None => section.url.as_ref().map(expand_secret).transpose()?,
+        };
+        section.password = section.password.as_ref().map(expand_secret).transpose()?;
+        Postgres::new(&section)
+    }
+
+    pub fn brokers(&self) -> Result<Option<String>> {
+        self.servers
+            .kafka
+            .clone()
+            .map(Ok)
+            .or_else(|| self.file.kafka.brokers.as_deref().map(expand))
+            .transpose()
+    }
+
+    pub fn kafka(&self) -> Result<Kafka> {
+        let mut section = self.file.kafka.clone();
+        section.brokers = self.brokers()?;
+        for value in section.properties.values_mut() {
+            *value = expand_secret(value)?;
+        }
+        let name = match &self.file.name {
+            Some(name) => name.clone(),
+            None => self.postgres().map(|postgres| RelayName::of(postgres.database(), &postgres.slot))?,
+        };
+        Kafka::new(&section, name)
+    }
+
+    pub fn outboxes(&self) -> Result<Vec<Outbox>> {
+        let outboxes = self.file.outbox.iter().cloned().map(Outbox::try_from).collect::<Result<Vec<_>>>()?;
+        match outboxes
+            .iter()
+            .enumerate()
+            .find(|(at, outbox)| outboxes[..*at].iter().any(|earlier| earlier.source == outbox.source))
+        {
+            Some((_, twice)) => Err(Error::config(format!("outbox {} is in the config twice", twice.source))
+                .help("keep one section for it; its topic template can route rows to several topics")),
+            None => Ok(outboxes),
+        }
+    }
+
+    pub fn relay(&self) -> Result<Relay> {
+        let (for_postgres, for_kafka) = (self.clone(), self.clone());
+        Ok(Relay {
+            outboxes: self.outboxes()?,
+            postgres: Arc::new(move || for_postgres.postgres()),
+            kafka: Arc::new(move || for_kafka.kafka()),
+        })
+    }
+}
