@@ -1,0 +1,46 @@
+STACK := integration-tests/stack/stack
+# The tests mostly wait for servers, so more of them run at once than there are cores.
+TEST_FLAGS ?= --test-threads 4
+SEEDS ?= 1 2 3 4
+FAULTS ?= 250
+
+.PHONY: tools debug release demo test test-integration test-versions lint chaos bench fuzz
+
+# librdkafka is built from source.
+tools:
+	@$(STACK) need cc build-essential
+	@$(STACK) need c++ build-essential
+	@$(STACK) need pkg-config pkg-config
+	@$(STACK) need /usr/include/openssl/ssl.h libssl-dev
+	@$(STACK) need /usr/include/zlib.h zlib1g-dev
+
+debug: tools
+	cargo build --locked --workspace
+
+release: tools
+	cargo build --locked --workspace --release
+
+demo: debug
+	integration-tests/stack/demo target/debug/walpost
+
+test: debug
+	cargo test --locked --workspace -- $(TEST_FLAGS)
+
+# On the PostgreSQL that POSTGRES_VERSION names.
+test-integration: debug
+	cargo test --locked --workspace --test suite -- $(TEST_FLAGS)
+
+test-versions:
+	for version in 14 15 16 17 18; do POSTGRES_VERSION=$$version $(MAKE) test-integration || exit; done
+
+lint: tools
+	@$(STACK) need shellcheck shellcheck
+	cargo fmt --all --check
+	cargo clippy --locked --workspace --all-targets -- -D warnings
+	git grep -lz '^#!/usr/bin/env bash' | xargs -0 shellcheck
+
+chaos: debug
+	target/debug/chaos $(FAULTS) $(SEEDS)
+
+bench: release
+	target/release/bench $(PARTS)

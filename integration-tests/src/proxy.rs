@@ -1,0 +1,162 @@
+//! A TCP proxy on loopback, for the network faults that a server cannot be made to show.
+
+use std::{
+    io::{Read, Write},
+    net::{Shutdown, TcpListener, TcpStream},
+    sync::{
+        Arc, Condvar, Mutex,
+        atomic::{AtomicBool, Ordering},
+    },
+    thread,
+};
+
+use crate::free_port;
+
+/// Sees each piece that a client sends, with the connection's number.
+type Tap = Box<dyn FnMut(usize, &[u8]) -> Flow + Send>;
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Flow {
+    Pass,
+    /// Hang up on the client, and keep the piece from the server until [`Proxy::release`].
+    Delay,
+}
+
+pub struct Proxy {
+    pub port: u16,
+    shared: Arc<Shared>,
+}
+
+#[derive(Default)]
+struct Shared {
+    state: Mutex<State>,
+    changed: Condvar,
+    closed: AtomicBool,
+}
+
+#[derive(Default)]
+struct State {
+    /// Connections with a lower number carry nothing, and stay open.
+    frozen_below: usize,
+    connections: Vec<Option<[TcpStream; 2]>>,
+    tap: Option<Tap>,
+    delayed: Vec<(TcpStream, Vec<u8>)>,
+}
+
+impl Proxy {
+    pub fn to(server: u16) -> Self {
+        Self::at(free_port(), server)
+    }
+
+    pub fn at(port: u16, server: u16) -> Self {
+        let (listener, shared) =
+            (TcpListener::bind(("127.0.0.1", port)).unwrap(), Arc::new(Shared::default()));
+        let accepting = shared.clone();
+        thread::spawn(move || {
+            for client in
+                listener.incoming().flatten().take_while(|_| !accepting.closed.load(Ordering::Relaxed))
+            {
+                if let Ok(server) = TcpStream::connect(("127.0.0.1", server)) {
+                    accepting.join(client, server);
+                }
+            }
+        });
+        Self { port, shared }
+    }
+
+    /// Nothing passes, on old connections or new ones, and none is closed.
+    pub fn freeze(&self) {
+        self.shared.change(|state| state.frozen_below = usize::MAX);
+    }
+
+    /// As [`Self::freeze`], but new connections work.
+    pub fn freeze_open_connections(&self) {
+        self.shared.change(|state| state.frozen_below = state.connections.len());
+    }
+
+    pub fn thaw(&self) {
+        self.shared.change(|state| state.frozen_below = 0);
+    }
+
+    pub fn cut(&self) {
+        self.shared.change(|state| {
+            state
+                .connections
+                .iter_mut()
+                .filter_map(Option::take)
+                .flatten()
+                .for_each(|end| drop(end.shutdown(Shutdown::Both)));
+        });
+    }
+
+    pub fn tap(&self, tap: impl FnMut(usize, &[u8]) -> Flow + Send + 'static) {
+        self.shared.change(|state| state.tap = Some(Box::new(tap)));
+    }
+
+    pub fn delayed(&self) -> usize {
+        self.shared.state.lock().unwrap().delayed.len()
+    }
+
+    /// Hands the delayed pieces to the server, and waits for its answers.
+    pub fn release(&self) {
+        let delayed = std::mem::take(&mut self.shared.state.lock().unwrap().delayed);
+        for (mut server, piece) in delayed {
+            server.write_all(&piece).unwrap();
+            server.read_exact(&mut [0; 4]).ok();
+        }
+    }
+}
+
+impl Drop for Proxy {
+    fn drop(&mut self) {
+        self.shared.closed.store(true, Ordering::Relaxed);
+        self.cut();
+        self.thaw();
+        TcpStream::connect(("127.0.0.1", self.port)).ok();
+    }
+}
+
+impl Shared {
+    fn change(&self, change: impl FnOnce(&mut State)) {
+        change(&mut self.state.lock().unwrap());
+        self.changed.notify_all();
+    }
+
+    fn join(self: &Arc<Self>, client: TcpStream, server: TcpStream) {
+        let copy = |end: &TcpStream| end.set_nodelay(true).and_then(|()| end.try_clone()).unwrap();
+        let mut state = self.state.lock().unwrap();
+        let number = state.connections.len();
+        for (from, to, upstream) in
+            [(copy(&client), copy(&server), true), (copy(&server), copy(&client), false)]
+        {
+            let shared = self.clone();
+            thread::spawn(move || shared.carry(number, from, to, upstream));
+        }
+        state.connections.push(Some([client, server]));
+    }
+
+    fn carry(&self, number: usize, mut from: TcpStream, mut to: TcpStream, upstream: bool) {
+        let mut buffer = vec![0; 64 << 10];
+        loop {
+            let length = from.read(&mut buffer).unwrap_or(0);
+            let piece = &buffer[..length];
+            let mut state = self
+                .changed
+                .wait_while(self.state.lock().unwrap(), |state| number < state.frozen_below)
+                .unwrap();
+            if upstream
+                && length > 0
+                && state.tap.as_mut().is_some_and(|tap| tap(number, piece) == Flow::Delay)
+            {
+                from.shutdown(Shutdown::Both).ok();
+                state.connections[number] = None;
+                return state.delayed.push((to, piece.to_vec()));
+            }
+            drop(state);
+            if length == 0 || to.write_all(piece).is_err() {
+                to.shutdown(Shutdown::Both).ok();
+                return self.change(|state| state.connections[number] = None);
+            }
+        }
+    }
+}
