@@ -24,6 +24,10 @@ pub struct Checkpoint {
     pub sent: Option<Commit>,
     /// The highest LSN that may be confirmed.
     pub idle: Lsn,
+    /// All that was committed before this time is in Kafka. It is for people, and decides nothing.
+    pub delivered_until: Option<Timestamp>,
+    /// The host and the process that wrote this, for people too.
+    pub writer: String,
     pub publication: Option<Publication>,
     pub outboxes: Vec<OutboxState>,
     pub made: Made,
@@ -117,6 +121,8 @@ impl Checkpoint {
             starting: false,
             sent: None,
             idle: Lsn::default(),
+            delivered_until: None,
+            writer: String::new(),
             publication: None,
             outboxes: Vec::new(),
             made: Made::default(),

@@ -49,15 +49,20 @@ pub enum Cell {
     Binary { base64: String },
 }
 
+impl From<&[u8]> for Cell {
+    fn from(bytes: &[u8]) -> Self {
+        match str::from_utf8(bytes) {
+            Ok(text) => Self::Text(text.to_owned()),
+            Err(_) => Self::Binary { base64: BASE64_STANDARD.encode(bytes) },
+        }
+    }
+}
+
 impl Body {
     pub fn new(columns: &[Column], row: &Row) -> Self {
-        let cell = |bytes| match str::from_utf8(bytes) {
-            Ok(text) => Cell::Text(text.to_owned()),
-            Err(_) => Cell::Binary { base64: BASE64_STANDARD.encode(bytes) },
-        };
         Self {
             columns: columns.to_vec(),
-            cells: (0..columns.len()).map(|at| row.cell(at).map(cell)).collect(),
+            cells: (0..columns.len()).map(|at| row.cell(at).map(Cell::from)).collect(),
         }
     }
 

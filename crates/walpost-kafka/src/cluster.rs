@@ -27,7 +27,7 @@ pub(crate) const PATIENCE: Duration = Duration::from_secs(10);
 #[derive(Clone)]
 pub struct Cluster {
     pub kafka: Kafka,
-    admin: Arc<Detached<AdminClient<Context>>>,
+    pub(crate) admin: Arc<Detached<AdminClient<Context>>>,
     pub(crate) reader: Reader,
 }
 

@@ -162,7 +162,7 @@ impl Kafka {
         self.config.properties.get(name).map(|value| value.expose_secret())
     }
 
-    pub(crate) fn compresses(&self) -> bool {
+    pub fn compresses(&self) -> bool {
         ["compression.type", "compression.codec"]
             .iter()
             .any(|name| self.property(name).is_some_and(|codec| codec != "none"))

@@ -6,6 +6,7 @@ mod cluster;
 mod config;
 mod context;
 mod courier;
+pub mod inspect;
 pub mod letters;
 pub mod partition;
 pub mod reader;

@@ -4,6 +4,7 @@
 use serde::Deserialize;
 use walpost_core::{
     Error, Lsn, RelayName, Result, TableName,
+    checkpoint::History,
     guards::{Observed, ObservedOutbox, Slot},
     outbox::Outbox,
     publication::{Mark, Membership, Publication},
@@ -65,9 +66,18 @@ impl Observer {
         Self { primary: primary.clone(), lineage, name: name.clone(), outboxes, sql }
     }
 
+    /// For one who has no replication connection, and compares no positions.
+    pub fn without_history(primary: &Primary, outboxes: &[Outbox]) -> Self {
+        let (database, slot) = (primary.postgres.database(), &primary.postgres.slot);
+        let history =
+            History { system: String::new(), timeline: 0, database: database.into(), slot: slot.clone() };
+        Self::new(primary, Lineage { history, forks: Vec::new() }, &RelayName::of(database, slot), outboxes)
+    }
+
     /// The answer covers all DDL that committed before its `wal_end`, which is read first.
     pub async fn observe(&self, connection: &mut Connection) -> Result<Observed> {
-        let wal_end = connection.json("SELECT to_json(pg_current_wal_flush_lsn())").await?;
+        let (wal_end, now) =
+            connection.json("SELECT json_build_array(pg_current_wal_flush_lsn(), now())").await?;
         let answer: Answer = connection.json(&self.sql).await?;
         if answer.read_only && self.primary.must_be_writable() {
             return Err(turned_read_only());
@@ -82,6 +92,7 @@ impl Observer {
             history: self.lineage.history.clone(),
             server: self.primary.server.clone(),
             wal_end,
+            now,
             forks: self.lineage.forks.clone(),
             slot: answer.slot,
             publication: answer.publication,
@@ -147,7 +158,10 @@ pub struct Settings {
     pub synchronous_standby_names: String,
     /// `None` before PostgreSQL 17.
     pub synchronized_standby_slots: Option<String>,
-    pub physical_slots: u32,
+    /// As far as physical slots and connected standbys tell.
+    pub standbys: u32,
+    pub free_slots: u32,
+    pub max_slot_wal_keep_size: String,
     pub provider: Provider,
 }
 
@@ -159,7 +173,10 @@ impl Settings {
             'wal_level', current_setting('wal_level'),
             'synchronous_standby_names', current_setting('synchronous_standby_names'),
             'synchronized_standby_slots', current_setting('synchronized_standby_slots', true),
-            'physical_slots', (SELECT count(*) FROM pg_replication_slots WHERE slot_type = 'physical'))"
+            'max_slot_wal_keep_size', current_setting('max_slot_wal_keep_size'),
+            'free_slots', current_setting('max_replication_slots')::int - (SELECT count(*) FROM pg_replication_slots),
+            'standbys', greatest((SELECT count(*) FROM pg_replication_slots WHERE slot_type = 'physical'),
+                (SELECT count(*) FROM pg_stat_replication JOIN pg_stat_activity a USING (pid) WHERE a.datid IS NULL)))"
         );
         connection.json(&sql).await
     }
@@ -199,7 +216,7 @@ impl Settings {
                 .help(format!("update to {major}.{mended} or later")),
             );
         }
-        if self.physical_slots > 0 && self.synchronized_standby_slots.as_deref() == Some("") {
+        if self.standbys > 0 && self.synchronized_standby_slots.as_deref() == Some("") {
             doubts.push(
                 Error::config("the relay can get ahead of the standbys, so a failover can leave Kafka with events that the database lost")
                     .help("name their slots in synchronized_standby_slots"),

@@ -131,8 +131,9 @@ impl Cleanup {
         Ok(Some(Self { sql: format!("{action} WHERE {by_key} AND {condition}"), table: name.to_string() }))
     }
 
-    /// Running it twice on the same keys does no harm.
-    pub async fn run(&self, connection: &mut Connection, keys: Keys) -> Result<()> {
+    /// Running it twice on the same keys does no harm. Returns how many keys there were.
+    pub async fn run(&self, connection: &mut Connection, keys: Keys) -> Result<u64> {
+        let rows = keys.rows() as u64;
         for group in keys.0 {
             let arrays: Vec<_> =
                 group.columns.iter().map(|elements| [b"{", &elements[1..], b"}"].concat()).collect();
@@ -144,7 +145,7 @@ impl Cleanup {
                 .await
                 .map_err(|error| error.context(format!("cannot clean up {}", self.table)))?;
         }
-        Ok(())
+        Ok(rows)
     }
 }
 

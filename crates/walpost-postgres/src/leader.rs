@@ -4,10 +4,12 @@
 
 use std::time::Duration;
 
+use jiff::Timestamp;
+use serde::{Deserialize, Serialize};
 use tokio::time::sleep;
 use walpost_core::{Error, Lsn, Result, SlotName, checkpoint::History};
 
-use crate::{Connection, Postgres, Primary, literal};
+use crate::{Connection, Primary, literal};
 
 /// Has the server end the session of a leader that is frozen or cut off, whether it is streaming,
 /// idle or creating a slot.
@@ -20,6 +22,14 @@ const LOCK_CLASS: i32 = 0x7761_6c70;
 pub struct Leader {
     pub(crate) connection: Connection,
     pub primary: Primary,
+}
+
+/// The leader's backend. Only its own role and `pg_read_all_stats` see more than the pid.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct LockHolder {
+    pub pid: i32,
+    pub address: Option<String>,
+    pub since: Option<Timestamp>,
 }
 
 impl Leader {
@@ -49,18 +59,15 @@ impl Leader {
         }
     }
 
-    /// The process that holds the lock for `slot`, as a SQL expression.
-    pub fn holder_sql(slot: &SlotName) -> String {
-        format!(
-            "(SELECT pid FROM pg_locks WHERE locktype = 'advisory' AND granted AND objsubid = 2
-                AND database = (SELECT oid FROM pg_database WHERE datname = current_database())
-                AND classid = {LOCK_CLASS} AND objid = {}::oid)",
+    pub async fn holder(connection: &mut Connection, slot: &SlotName) -> Result<Option<LockHolder>> {
+        let sql = format!(
+            "SELECT json_build_object('pid', pid, 'address', client_addr, 'since', backend_start)
+            FROM pg_locks LEFT JOIN pg_stat_activity USING (pid)
+            WHERE locktype = 'advisory' AND granted AND objsubid = 2 AND classid = {LOCK_CLASS} AND objid = {}::oid
+                AND database = (SELECT oid FROM pg_database WHERE datname = current_database())",
             lock_key(slot)
-        )
-    }
-
-    pub async fn is_elected(connection: &mut Connection, slot: &SlotName) -> Result<bool> {
-        connection.json(&format!("SELECT to_json({} IS NOT NULL)", Self::holder_sql(slot))).await
+        );
+        connection.json(&sql).await
     }
 
     pub fn pid(&self) -> i32 {
@@ -93,19 +100,12 @@ pub struct Lineage {
 }
 
 impl Lineage {
-    /// For one who has no replication connection, and compares no positions.
-    pub fn unknown(postgres: &Postgres) -> Self {
-        let history = History {
-            system: String::new(),
-            timeline: 0,
-            database: postgres.database().into(),
-            slot: postgres.slot.clone(),
-        };
-        Self { history, forks: Vec::new() }
+    pub async fn of(primary: &Primary) -> Result<Self> {
+        Self::read(&mut primary.connect_for_replication().await?, &primary.postgres.slot).await
     }
 
     /// Needs a replication connection.
-    pub async fn read(connection: &mut Connection, slot: &SlotName) -> Result<Self> {
+    async fn read(connection: &mut Connection, slot: &SlotName) -> Result<Self> {
         let identity = connection.query("IDENTIFY_SYSTEM").await?;
         let cell = |at: usize| identity.get(at).cloned().flatten().unwrap_or_default();
         let timeline = cell(1).parse().map_err(|_| Error::transient("IDENTIFY_SYSTEM named no timeline"))?;

@@ -15,4 +15,4 @@ pub mod table;
 
 pub use config::{Postgres, PostgresConfig};
 pub use connection::{Connection, Primary, literal};
-pub use leader::{Leader, Lineage};
+pub use leader::{Leader, Lineage, LockHolder};

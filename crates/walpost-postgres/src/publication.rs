@@ -10,7 +10,7 @@ use walpost_core::{
     quote_identifier,
 };
 
-use crate::{Connection, Lineage, Postgres, Primary, catalog::Observer, literal};
+use crate::{Connection, Postgres, Primary, catalog::Observer, literal};
 
 /// DDL gives up soon and is tried again, so that the application never queues behind it for long.
 const IMPATIENTLY: &str = "SET LOCAL lock_timeout = '2s'";
@@ -70,14 +70,8 @@ pub async fn setup_sql(
     primary: &Primary,
     outboxes: &[Outbox],
 ) -> Result<Vec<String>> {
-    let postgres = &primary.postgres;
-    let observer = Observer::new(
-        primary,
-        Lineage::unknown(postgres),
-        &RelayName::of(postgres.database(), &postgres.slot),
-        outboxes,
-    );
-    Ok(mending_sql(postgres, &observer.observe(connection).await?, outboxes))
+    let seen = Observer::without_history(primary, outboxes).observe(connection).await?;
+    Ok(mending_sql(&primary.postgres, &seen, outboxes))
 }
 
 /// Others may depend on a publication that walpost did not make.
@@ -94,8 +88,22 @@ pub fn require_ours(postgres: &Postgres, statements: &[String], made: Made) -> R
 
 /// Runs [`mending_sql`]'s statements, or says who must.
 pub async fn mend(connection: &mut Connection, postgres: &Postgres, statements: &[String]) -> Result<()> {
+    run(connection, postgres, statements, "").await
+}
+
+/// Tries [`mending_sql`]'s statements, and takes them back.
+pub async fn rehearse(connection: &mut Connection, postgres: &Postgres, statements: &[String]) -> Result<()> {
+    run(connection, postgres, statements, "ROLLBACK").await
+}
+
+async fn run(
+    connection: &mut Connection,
+    postgres: &Postgres,
+    statements: &[String],
+    ending: &str,
+) -> Result<()> {
     let sql = statements.join(" ");
-    connection.query(&format!("{IMPATIENTLY}; {sql}")).await.map(drop).map_err(|error| {
+    connection.query(&format!("{IMPATIENTLY}; {sql} {ending}")).await.map(drop).map_err(|error| {
         let error = error.context(format!("cannot set up publication {}", postgres.publication));
         if error.is("42501") || error.is("25006") && postgres.info.hosts.len() == 1 {
             Error::config(error.message).help(format!("have a superuser or the table's owner run: {sql}"))
@@ -144,6 +152,19 @@ pub async fn remove(connection: &mut Connection, publication: &str) -> Result<()
         .query(&format!("{IMPATIENTLY}; DROP PUBLICATION IF EXISTS {}", quote_identifier(publication)))
         .await
         .map(drop)
+}
+
+/// Removes the publications named `prefix` and a pid whose backend is gone.
+pub async fn remove_orphans(connection: &mut Connection, prefix: &str) -> Result<()> {
+    let sql = format!(
+        "SELECT to_json(ARRAY(SELECT pubname FROM pg_publication WHERE pubname ~ ('^' || {0} || '[0-9]+$')
+            AND pg_has_role(pubowner, 'USAGE') AND pubname NOT IN (SELECT {0} || pid FROM pg_stat_activity)))",
+        literal(prefix)
+    );
+    for orphan in connection.json::<Vec<String>>(&sql).await? {
+        remove(connection, &orphan).await?;
+    }
+    Ok(())
 }
 
 /// Whether pgoutput says that the publication did not exist at some point in the WAL. Up to

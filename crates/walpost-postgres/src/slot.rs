@@ -2,6 +2,8 @@
 
 use std::time::Duration;
 
+use jiff::Timestamp;
+use serde::Deserialize;
 use tokio::time::sleep;
 use tracing::{info, warn};
 use walpost_core::{
@@ -21,6 +23,38 @@ pub struct Snapshot {
     pub connection: Connection,
 }
 
+/// How far a slot is behind, and what that costs the server.
+#[derive(Debug, Deserialize)]
+pub struct Standing {
+    pub now: Timestamp,
+    pub wal_end: Lsn,
+    pub confirmed: Lsn,
+    restart: Option<Lsn>,
+    pub headroom_bytes: Option<i64>,
+    pub xmin_age: Option<i64>,
+}
+
+impl Standing {
+    /// `None` without the slot.
+    pub async fn read(connection: &mut Connection, slot: &SlotName) -> Result<Option<Self>> {
+        let sql = format!(
+            "SELECT json_build_object('now', now(), 'wal_end', pg_current_wal_flush_lsn(), 'confirmed', confirmed_flush_lsn,
+                'restart', restart_lsn, 'headroom_bytes', safe_wal_size, 'xmin_age', age(catalog_xmin))
+            FROM pg_replication_slots WHERE slot_name = {} AND confirmed_flush_lsn IS NOT NULL",
+            literal(&slot.to_string())
+        );
+        connection.json(&sql).await
+    }
+
+    pub fn lag_bytes(&self) -> u64 {
+        self.wal_end.since(self.confirmed)
+    }
+
+    pub fn retained_bytes(&self) -> Option<u64> {
+        self.restart.map(|restart| self.wal_end.since(restart))
+    }
+}
+
 impl Leader {
     /// Creates the relay's slot. Where the server can, it is one that survives a failover.
     pub async fn create_slot(&mut self) -> Result<Snapshot> {
@@ -33,6 +67,13 @@ impl Leader {
         let snapshot = self.create(&format!("{slot} LOGICAL pgoutput {options}")).await?;
         info!("created slot {} at {}", self.primary.postgres.slot, snapshot.lsn);
         Ok(snapshot)
+    }
+
+    /// Creates the slot so that it ends with this connection.
+    pub async fn create_temporary_slot(&mut self) -> Result<()> {
+        self.create(&format!("{} TEMPORARY LOGICAL pgoutput USE_SNAPSHOT", self.primary.postgres.slot))
+            .await
+            .map(drop)
     }
 
     /// Takes a snapshot through a slot that lives just that long.

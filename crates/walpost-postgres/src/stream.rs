@@ -33,8 +33,11 @@ const READ_AHEAD: usize = 8 << 20;
 /// A transaction that is this old when the server sends it shows a backlog.
 const BEHIND: Duration = Duration::from_millis(50);
 /// The walsender makes one `send` for each message. While we do not read, the kernel merges them,
-/// which more than halves its cost.
-const BURST_PAUSE: Duration = Duration::from_millis(10);
+/// which more than halves its cost. A pause is as long as it takes to gather a burst, which is well
+/// within what the sockets hold, so that the server never waits for us.
+const BURST_BYTES: f64 = 2_500_000.0;
+const SHORTEST_PAUSE: Duration = Duration::from_millis(2);
+const LONGEST_PAUSE: Duration = Duration::from_millis(40);
 const STATUS_EVERY: Duration = Duration::from_secs(1);
 /// A busy walsender can be silent for long, so this is only the last line against a dead connection.
 const SILENCE_LIMIT: Duration = Duration::from_secs(60);
@@ -154,6 +157,7 @@ impl Reader {
         status.set_missed_tick_behavior(MissedTickBehavior::Delay);
         let mut pause = std::pin::pin!(sleep(Duration::ZERO));
         let (mut ready, mut paused) = (self.whole_frames(), false);
+        let (mut burst, mut pause_for) = (0, LONGEST_PAUSE);
         loop {
             tokio::select! {
                 biased;
@@ -177,9 +181,11 @@ impl Reader {
                 dry = self.connection.fill(), if ready == 0 && !paused => {
                     let dry = dry?;
                     (self.heard, ready) = (Instant::now(), self.whole_frames());
+                    burst = if self.behind { burst + ready } else { 0 };
                     if dry && self.behind && ready > 0 {
-                        paused = true;
-                        pause.as_mut().reset(self.heard + BURST_PAUSE);
+                        let fit = (BURST_BYTES / std::mem::take(&mut burst) as f64).clamp(0.5, 1.25);
+                        (paused, pause_for) = (true, pause_for.mul_f64(fit).clamp(SHORTEST_PAUSE, LONGEST_PAUSE));
+                        pause.as_mut().reset(self.heard + pause_for);
                     }
                 }
             }
@@ -210,7 +216,7 @@ impl Reader {
         // Within a transaction the server looks at its input only when we make it wait.
         while self.connection.fill().await.is_ok() {
             self.connection.buffer.clear();
-            sleep(BURST_PAUSE).await;
+            sleep(SHORTEST_PAUSE).await;
         }
         Ok(())
     }

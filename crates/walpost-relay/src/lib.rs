@@ -2,6 +2,8 @@
 //! mapping and its sending code. It joins `walpost-postgres` to `walpost-kafka`.
 
 mod decoder;
+mod meters;
+pub mod monitor;
 pub mod operate;
 mod post;
 mod pour;
@@ -13,6 +15,7 @@ mod supervisor;
 
 use std::sync::Arc;
 
+pub use monitor::Monitor;
 pub use supervisor::{Until, retrying};
 use walpost_core::{Result, outbox::Outbox};
 use walpost_kafka::Kafka;

@@ -12,6 +12,8 @@ use walpost_core::{
 };
 use walpost_kafka::{Courier, Outcome};
 
+use crate::meters::Counts;
+
 /// Marks an event that comes out of order, with the job that sent it.
 pub const LATE: &str = "walpost.late";
 
@@ -19,6 +21,8 @@ pub struct Post<'a> {
     pub courier: Courier<'a>,
     /// The bytes of all records so far.
     pub bytes: usize,
+    /// What was sent since they were last taken.
+    pub counts: Counts,
     /// Set aside the next event that cannot be sent, whatever the config says.
     pub skip_next: bool,
     pub skipped: Option<Letter>,
@@ -42,7 +46,15 @@ pub enum Fate {
 
 impl<'a> Post<'a> {
     pub fn new(courier: Courier<'a>) -> Self {
-        Self { courier, bytes: 0, skip_next: false, skipped: None, late: None, record: Record::default() }
+        Self {
+            courier,
+            bytes: 0,
+            counts: Counts::default(),
+            skip_next: false,
+            skipped: None,
+            late: None,
+            record: Record::default(),
+        }
     }
 
     /// For a job that sends events again, to their own topics or to `topic`.
@@ -56,13 +68,17 @@ impl<'a> Post<'a> {
             Ok(false) => return Ok(Fate::LeftOut),
             Ok(true) => {
                 self.late.iter().for_each(|late| self.record.headers.push(LATE).set(late.job.as_bytes()));
-                self.bytes += self.record.size() + 1;
                 self.courier.send(&self.record, mapper.outbox.partitioner).await?
             }
             Err(bad) => Outcome::Bad(bad),
         };
         match outcome {
-            Outcome::Sent => Ok(Fate::Sent),
+            Outcome::Sent => {
+                let size = self.record.size();
+                self.counts.add(&self.record.topic, size);
+                self.bytes += size;
+                Ok(Fate::Sent)
+            }
             unsent => Box::pin(self.handle_unsent(unsent, mapper, row)).await,
         }
     }
@@ -121,6 +137,7 @@ impl<'a> Post<'a> {
             parts: 0,
         };
         self.bytes += self.courier.set_aside(letter.clone(), &Body::new(&mapper.columns, row)).await?;
+        self.counts.dead_letters += 1;
         if asked {
             (self.skip_next, self.skipped) = (false, Some(letter));
         }

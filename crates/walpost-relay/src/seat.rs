@@ -4,7 +4,10 @@ use std::time::{Duration, Instant};
 
 use tokio::time::sleep;
 use tracing::info;
-use walpost_core::{Error, Result, guards::Observed};
+use walpost_core::{
+    Error, Result,
+    guards::{self, Alarm, Observed, Stored},
+};
 use walpost_kafka::{
     Cluster,
     checkpoints::{self, Latest},
@@ -15,10 +18,13 @@ use walpost_postgres::{
     slot,
 };
 
-use crate::Relay;
+use crate::{Monitor, Relay, monitor::Role};
 
 /// A leader writes a checkpoint each second for as long as its server answers.
 const SILENCE: Duration = Duration::from_secs(3);
+
+/// A copy that has failed counts as a standby once another has led for this long.
+const SETTLED_AFTER: Duration = Duration::from_secs(8);
 
 pub struct Seat {
     pub leader: Leader,
@@ -34,14 +40,14 @@ pub struct Desk {
 }
 
 #[derive(Clone, Copy)]
-pub enum Wait {
-    AsStandby,
+pub enum Wait<'a> {
+    AsStandby(&'a Monitor),
     /// For a command that must not run beside a relay, and that names itself so.
     Briefly(&'static str),
 }
 
 impl Seat {
-    pub async fn take(relay: &Relay, wait: Wait) -> Result<Self> {
+    pub async fn take(relay: &Relay, wait: Wait<'_>) -> Result<Self> {
         let (postgres, kafka) = ((relay.postgres)()?, (relay.kafka)()?);
         let (primary, mut connection) = Primary::find(&postgres).await?;
         Settings::read(&mut connection).await?.require_fit(&primary)?;
@@ -53,14 +59,20 @@ impl Seat {
                 Err(Error::config(format!("a relay is at work on slot {}", postgres.slot))
                     .help(format!("stop it and its standbys, then run `walpost {command}` again")))
             }
-            Wait::AsStandby if !std::mem::replace(&mut announced, true) => {
-                info!("standing by: another copy leads on slot {}", postgres.slot);
+            Wait::AsStandby(monitor) => {
+                if !std::mem::replace(&mut announced, true) {
+                    info!("standing by: another copy leads on slot {}", postgres.slot);
+                }
+                // Copies that take turns at failing are no healthy standbys to each other.
+                if start.elapsed() > SETTLED_AFTER || monitor.health().error.is_none() {
+                    monitor.progress(Role::Standby);
+                }
                 Ok(())
             }
             _ => Ok(()),
         };
         // A command looks more often than a standby, so that it gets the lock between a relay's tries.
-        let every = Duration::from_millis(if matches!(wait, Wait::AsStandby) { 200 } else { 10 });
+        let every = Duration::from_millis(if matches!(wait, Wait::AsStandby(_)) { 200 } else { 10 });
         let mut leader = Leader::elect(primary.clone(), every, waiting).await?;
 
         let observer = Observer::new(&primary, leader.lineage().await?, &kafka.name, &relay.outboxes);
@@ -102,4 +114,12 @@ impl Desk {
         }
         Ok(latest)
     }
+}
+
+/// The alarms as one without the lock sees them. While a relay is at work, the checkpoint that an
+/// onlooker reads can be older than the slot.
+pub fn onlooker_alarms(stored: &Stored, seen: &Observed, running: bool) -> Vec<Alarm> {
+    let mut alarms = guards::decide(stored, seen).err().unwrap_or_default();
+    alarms.retain(|alarm| !(running && matches!(alarm, Alarm::SlotAhead { .. } | Alarm::Restored { .. })));
+    alarms
 }

@@ -11,7 +11,8 @@ use walpost_core::Result;
 use walpost_kafka::Lessons;
 
 use crate::{
-    Relay,
+    Monitor, Relay,
+    meters::Meters,
     session::{self, End, Orders},
 };
 
@@ -28,9 +29,11 @@ pub enum Until {
 }
 
 impl Relay {
-    /// Relays until `stop` is cancelled or, with [`Until::Drained`], until it has caught up.
-    pub async fn run(&self, until: Until, stop: &CancellationToken) -> Result<()> {
-        let orders = Orders { until, stop: stop.clone(), skip: false };
+    /// Relays until `stop` is cancelled or, with [`Until::Drained`], until it has caught up. With a
+    /// `monitor` that someone watches, it stays up when it halts.
+    pub async fn run(&self, until: Until, monitor: Option<&Monitor>, stop: &CancellationToken) -> Result<()> {
+        let meters = Meters::new(&monitor.cloned().unwrap_or_default());
+        let orders = Orders { until, stop: stop.clone(), skip: false, meters };
         let attempt = async |lessons: &mut Lessons| match session::run(self, &orders, lessons).await? {
             End::Finished | End::Skipped(_) => Ok(()),
             End::Stopped(error) => Err(error),
@@ -43,7 +46,8 @@ impl Relay {
             );
         };
         tokio::select! {
-            outcome = retrying(stop, attempt) => outcome.map(drop),
+            outcome = orders.meters.monitor.supervise(stop, monitor.is_some() && until == Until::Stopped, attempt) => outcome,
+            never = orders.meters.watch_slot(self), if monitor.is_some() => never,
             () = overdue => Ok(()),
         }
     }

@@ -1,6 +1,6 @@
 //! The command line. Each flag has a `WALPOST_*` variable.
 
-use std::path::PathBuf;
+use std::{num::NonZeroU64, path::PathBuf};
 
 use clap::{Args, Parser, Subcommand, ValueEnum, builder::BoolishValueParser};
 use jiff::{Timestamp, civil::DateTime, tz::Offset};
@@ -13,6 +13,15 @@ use walpost_core::{RelayName, SlotName, TableName};
 pub struct Cli {
     #[command(subcommand)]
     pub command: Command,
+    /// How logs are written to stderr; RUST_LOG filters them
+    #[arg(long, global = true, env = "WALPOST_LOG_FORMAT", default_value = "text", value_name = "FORMAT")]
+    pub log_format: LogFormat,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+pub enum LogFormat {
+    Text,
+    Json,
 }
 
 #[derive(Subcommand)]
@@ -28,6 +37,20 @@ pub enum Command {
   walpost init --postgres postgres://admin@db/shop --kafka kafka:9092 > walpost.toml
   walpost init --config walpost.toml --sql | psql postgres://admin@db/shop")]
     Init(Init),
+
+    /// Test PostgreSQL, the mapping and Kafka, and change nothing
+    #[command(
+        after_help = "Example:\n  walpost check --postgres postgres://relay@db/shop --kafka kafka:9092"
+    )]
+    Check(Report),
+
+    /// Show who leads, the lag, the WAL that is held, the checkpoint and the dead letters
+    #[command(after_help = "Example:\n  walpost status --config walpost.toml --json")]
+    Status(Report),
+
+    /// Print the records that would be sent, live, with no Kafka
+    #[command(after_help = "Example:\n  walpost preview --postgres postgres://relay@db/shop --limit 5")]
+    Preview(Preview),
 
     /// Compare the retained rows with what Kafka holds
     #[command(after_help = "Examples:
@@ -54,6 +77,12 @@ pub enum Command {
     /// Remove the slot, publication and topics that walpost made
     #[command(after_help = "Example:\n  walpost teardown --config walpost.toml")]
     Teardown(Teardown),
+
+    /// Print completions for a shell, or the man page
+    #[command(after_help = "Examples:
+  walpost completions bash > /etc/bash_completion.d/walpost
+  walpost completions man | man -l -")]
+    Completions { kind: Completions },
 }
 
 /// Where the servers are. Flags beat variables, which beat the file.
@@ -97,6 +126,13 @@ pub struct Format {
     pub json: bool,
 }
 
+#[derive(Args, Clone)]
+pub struct Http {
+    /// Serve /metrics, /livez, /healthz and a status page here, and stay up when halted
+    #[arg(id = "http", long = "http", env = "WALPOST_HTTP", value_name = "ADDR")]
+    pub address: Option<String>,
+}
+
 #[derive(Args)]
 pub struct Run {
     /// [default: exactly-once]
@@ -108,6 +144,8 @@ pub struct Run {
     /// Deliver what was committed before now, confirm it, and exit
     #[arg(long, env = "WALPOST_DRAIN", value_parser = BoolishValueParser::new())]
     pub drain: bool,
+    #[command(flatten)]
+    pub http: Http,
     #[command(flatten)]
     pub target: Target,
 }
@@ -137,6 +175,34 @@ pub struct Init {
     pub format: Format,
     #[command(flatten)]
     pub target: Target,
+}
+
+#[derive(Args)]
+pub struct Report {
+    #[command(flatten)]
+    pub format: Format,
+    #[command(flatten)]
+    pub target: Target,
+}
+
+#[derive(Args)]
+pub struct Preview {
+    /// Exit after this many records
+    #[arg(long, env = "WALPOST_LIMIT", value_name = "COUNT")]
+    pub limit: Option<NonZeroU64>,
+    #[command(flatten)]
+    pub format: Format,
+    #[command(flatten)]
+    pub target: Target,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+pub enum Completions {
+    Bash,
+    Elvish,
+    Fish,
+    Zsh,
+    Man,
 }
 
 #[derive(Args)]

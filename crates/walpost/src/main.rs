@@ -4,6 +4,7 @@
 mod cli;
 mod commands;
 mod config;
+mod http;
 mod output;
 
 use std::{io::IsTerminal, process::ExitCode};
@@ -26,13 +27,25 @@ fn main() -> ExitCode {
     let filter = EnvFilter::try_from_default_env().unwrap_or_else(|_| EnvFilter::new("info,rdkafka=off"));
     let logs =
         tracing_subscriber::fmt().with_env_filter(filter).with_writer(std::io::stderr).with_target(false);
-    logs.with_ansi(std::io::stderr().is_terminal()).init();
+    let as_json = matches!(cli.log_format, cli::LogFormat::Json);
+    if as_json {
+        logs.json().flatten_event(true).init();
+    } else {
+        logs.with_ansi(std::io::stderr().is_terminal()).init();
+    }
 
     match run(cli) {
         Ok(Status::Done) => ExitCode::SUCCESS,
         Ok(Status::Finding) => ExitCode::from(1),
         Err(error) => {
-            eprintln!("error: {error:#}");
+            if as_json {
+                eprintln!(
+                    "{}",
+                    serde_json::json!({ "timestamp": jiff::Timestamp::now(), "level": "ERROR", "message": error.to_string() })
+                );
+            } else {
+                eprintln!("error: {error:#}");
+            }
             ExitCode::from(match error.kind {
                 ErrorKind::Transient => 1,
                 ErrorKind::Config => 2,

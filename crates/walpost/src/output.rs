@@ -1,8 +1,10 @@
 //! Prints results, for people or as JSON.
 
-use std::io::Write;
+use std::{io::Write, time::Duration};
 
+use bytesize::ByteSize;
 use serde::Serialize;
+use walpost_core::letter::Cell;
 
 use crate::cli::Format;
 
@@ -37,4 +39,29 @@ pub fn table<const N: usize>(rows: impl IntoIterator<Item = [String; N]>) -> Str
 
 pub fn count(number: u64, noun: &str) -> String {
     format!("{number} {noun}{}", if number == 1 { "" } else { "s" })
+}
+
+pub fn bytes(number: u64) -> String {
+    ByteSize(number).display().si().to_string()
+}
+
+pub fn seconds(seconds: f64) -> String {
+    match seconds {
+        ..0.9995 => format!("{:.0} ms", seconds * 1e3),
+        ..120.0 => format!("{seconds:.1} s"),
+        _ => humantime::format_duration(Duration::from_secs(seconds as u64)).to_string(),
+    }
+}
+
+/// A value for a terminal. Control characters are spelt out, so that a payload cannot drive it.
+pub fn printable(cell: Option<&Cell>) -> String {
+    let visible = |piece: &'_ str| {
+        let plain = piece.trim_end_matches(char::is_control);
+        format!("{plain}{}", piece[plain.len()..].escape_default())
+    };
+    match cell {
+        None => "NULL".into(),
+        Some(Cell::Text(text)) => text.split_inclusive(char::is_control).map(visible).collect(),
+        Some(Cell::Binary { base64 }) => format!("(base64) {base64}"),
+    }
 }

@@ -17,6 +17,8 @@ pub struct Observed {
     pub history: History,
     pub server: Server,
     pub wal_end: Lsn,
+    /// By the server's clock.
+    pub now: jiff::Timestamp,
     /// Each earlier timeline, and where this history left it.
     pub forks: Vec<(u32, Lsn)>,
     pub slot: Option<Slot>,

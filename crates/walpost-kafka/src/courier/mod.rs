@@ -134,6 +134,12 @@ impl<'a> Courier<'a> {
         self.ledger.is_sealed()
     }
 
+    /// Whether a consumer can see every record that was sent.
+    pub fn is_delivered(&self) -> bool {
+        self.ledger.outstanding() == 0
+            && (self.idempotent.is_some() || !self.in_transaction && !self.is_committing())
+    }
+
     /// Seals the open batch, to be committed with `checkpoint` while [`Self::progress`] is driven.
     pub fn seal(&mut self, read: ReadThrough, checkpoint: Option<&Checkpoint>) -> Result<()> {
         self.seal_with(

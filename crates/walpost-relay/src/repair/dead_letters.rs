@@ -14,7 +14,8 @@ use walpost_postgres::cleanup::Keys;
 
 use super::{Workbench, clean_up};
 use crate::{
-    Relay, Until,
+    Monitor, Relay, Until,
+    meters::Meters,
     post::{Fate, Post},
     retrying,
     session::{self, End, Orders},
@@ -105,7 +106,12 @@ impl Relay {
 
     /// Runs the relay up to the event that stops or stalls it, and sets that one aside.
     pub async fn skip(&self, stop: &CancellationToken) -> Result<Option<Letter>> {
-        let orders = Orders { until: Until::Drained, stop: stop.clone(), skip: true };
+        let orders = Orders {
+            until: Until::Drained,
+            stop: stop.clone(),
+            skip: true,
+            meters: Meters::new(&Monitor::default()),
+        };
         let attempt = async |lessons: &mut Lessons| match session::run(self, &orders, lessons).await? {
             End::Finished => Ok(None),
             End::Skipped(letter) => Ok(Some(*letter)),

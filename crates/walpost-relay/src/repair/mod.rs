@@ -50,7 +50,7 @@ impl Workbench {
 /// Does for rows that a job has delivered what `after_delivery` asks.
 async fn clean_up(primary: &Primary, prepared: &Prepared, keys: Keys) -> Result<()> {
     match prepared.cleanup.as_ref().filter(|_| prepared.cleans_at_once() && keys.rows() > 0) {
-        Some(statement) => statement.run(&mut cleanup::connect(primary).await?, keys).await,
+        Some(statement) => statement.run(&mut cleanup::connect(primary).await?, keys).await.map(drop),
         None => Ok(()),
     }
 }

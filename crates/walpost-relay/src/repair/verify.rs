@@ -135,7 +135,7 @@ async fn await_relay(
     let (horizon, slot_name) = (catalog::horizon(&mut connection).await?, &primary.postgres.slot);
     let start = Instant::now();
     loop {
-        let running = Leader::is_elected(&mut connection, slot_name).await?;
+        let running = Leader::holder(&mut connection, slot_name).await?.is_some();
         let checkpoint = checkpoints::peek(cluster).await?.stored.and_then(Result::ok);
         let backfilling = checkpoint.as_ref().is_some_and(|stored| {
             stored.starting || stored.outboxes.iter().any(|state| state.progress.is_some())

@@ -4,7 +4,6 @@
 //! slot holds from `since` on. `xmin` could not tell those apart, because of subtransactions.
 
 use foldhash::HashSet;
-use tokio_util::sync::CancellationToken;
 use tracing::info;
 use walpost_core::{
     Error, Result,
@@ -19,7 +18,7 @@ use walpost_postgres::{
     slot::Snapshot,
 };
 
-use super::{End, Session, janitor};
+use super::{End, Orders, Session, janitor};
 use crate::{
     decoder::rows_in_slot,
     post::Post,
@@ -32,7 +31,7 @@ use crate::{
 pub(super) async fn run(
     session: &mut Session<'_>,
     snapshot: Option<Snapshot>,
-    stop: &CancellationToken,
+    orders: &Orders,
 ) -> Result<Option<End>> {
     let Session { seat: Seat { leader, desk }, post, checkpoint, outboxes } = session;
     for state in checkpoint.outboxes.iter_mut().filter(|state| state.backfill == Some(Backfill::None)) {
@@ -50,7 +49,7 @@ pub(super) async fn run(
             let streamed = left_to_the_stream(&desk.primary, outboxes, checkpoint, &snapshot).await?;
             for (at, (prepared, streamed)) in outboxes.iter().zip(&streamed).enumerate() {
                 let job = Job { desk, prepared, streamed, at };
-                if let Some(end) = job.run(post, checkpoint, &mut snapshot.connection, stop).await? {
+                if let Some(end) = job.run(post, checkpoint, &mut snapshot.connection, orders).await? {
                     return Ok(Some(end));
                 }
             }
@@ -74,7 +73,7 @@ impl Job<'_> {
         post: &mut Post<'_>,
         checkpoint: &mut Checkpoint,
         snapshot: &mut Connection,
-        stop: &CancellationToken,
+        orders: &Orders,
     ) -> Result<Option<End>> {
         let (prepared, state) = (self.prepared, &checkpoint.outboxes[self.at]);
         let Some(mut progress) = state.progress.clone() else { return Ok(None) };
@@ -108,11 +107,12 @@ impl Job<'_> {
             progress.sent = batch.cursor.or(progress.sent);
             checkpoint.outboxes[self.at].progress = Some(progress.clone());
             post.courier.commit(Some(checkpoint)).await?;
+            orders.meters.stored(std::mem::take(&mut post.counts), batch.stopped.is_none(), None);
             if let Some((cleanup, connection)) = &mut cleaner {
-                cleanup.run(connection, batch.keys).await?;
+                orders.meters.cleaned.inc_by(cleanup.run(connection, batch.keys).await?);
             }
             sent += batch.sent;
-            if batch.stopped.is_some() || post.skipped.is_some() || stop.is_cancelled() {
+            if batch.stopped.is_some() || post.skipped.is_some() || orders.stop.is_cancelled() {
                 return Ok(Some(End::of(post, batch.stopped)));
             }
             if batch.last {

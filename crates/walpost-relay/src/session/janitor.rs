@@ -1,7 +1,7 @@
 //! Cleans up delivered rows beside the stream. The slot is confirmed only behind it, so after a
 //! crash the stream gives the keys back.
 
-use std::{cell::Cell, time::Duration};
+use std::time::Duration;
 
 use foldhash::HashSet;
 use tokio::{
@@ -15,7 +15,7 @@ use walpost_postgres::{
     cleanup::{self, Keys},
 };
 
-use crate::prepared::Prepared;
+use crate::{meters::Meters, prepared::Prepared};
 
 /// Lets the keys of many small commits gather into one statement.
 const PAUSE: Duration = Duration::from_millis(50);
@@ -53,13 +53,12 @@ impl Chores {
 }
 
 /// Takes the chores of stored batches, in order, and passes on their LSN once they are done.
-/// `backlog` counts the rows that were handed over and are not yet clean.
 pub async fn run(
     primary: &Primary,
     outboxes: &[Prepared],
     mut stored: mpsc::UnboundedReceiver<(Chores, Confirmable)>,
     cleaned: watch::Sender<Confirmable>,
-    backlog: &Cell<usize>,
+    meters: &Meters,
 ) -> Result<()> {
     let mut connection = None;
     while let Some((mut chores, mut lsn)) = stored.recv().await {
@@ -81,7 +80,8 @@ pub async fn run(
                     cleanup.run(connection, keys).await?;
                 }
             }
-            backlog.set(backlog.get() - rows);
+            meters.cleanup_backlog.dec_by(rows as i64);
+            meters.cleaned.inc_by(rows as u64);
         }
         cleaned.send_replace(lsn);
         if rows > 0 && stored.is_empty() {

@@ -6,10 +6,11 @@ mod pacing;
 mod startup;
 mod streaming;
 mod sweep;
+mod timing;
 mod watch;
 
 pub(crate) use janitor::SetAside;
-pub(crate) use startup::{new_outbox, require_logged};
+pub(crate) use startup::{new_outbox, plan, require_logged};
 use tokio::time::sleep;
 use tokio_util::sync::CancellationToken;
 use walpost_core::{Error, Result, checkpoint::Checkpoint, letter::Letter};
@@ -18,6 +19,7 @@ use walpost_postgres::{Primary, catalog, slot};
 
 use crate::{
     Relay, Until,
+    meters::Meters,
     post::Post,
     prepared::Prepared,
     seat::{Seat, Wait},
@@ -28,6 +30,7 @@ pub struct Orders {
     pub stop: CancellationToken,
     /// Set aside the first event that cannot be sent, and end there.
     pub skip: bool,
+    pub meters: Meters,
 }
 
 /// How a session ended that committed all it had sent.
@@ -48,7 +51,11 @@ struct Session<'a> {
 }
 
 pub async fn run(relay: &Relay, orders: &Orders, lessons: &mut Lessons) -> Result<End> {
-    let wait = if orders.skip { Wait::Briefly("dead-letters skip") } else { Wait::AsStandby };
+    let wait = if orders.skip {
+        Wait::Briefly("dead-letters skip")
+    } else {
+        Wait::AsStandby(&orders.meters.monitor)
+    };
     // Nothing is sent during start-up, so a stop need not wait for it.
     let started = orders.stop.run_until_cancelled(async {
         let seat = tokio::select! {
@@ -60,7 +67,9 @@ pub async fn run(relay: &Relay, orders: &Orders, lessons: &mut Lessons) -> Resul
     let Some((mut session, snapshot)) = started.await.transpose()?.flatten() else {
         return Ok(End::Finished);
     };
-    match backfill::run(&mut session, snapshot, &orders.stop).await? {
+    session.checkpoint.writer =
+        format!("process {} on {}", std::process::id(), gethostname::gethostname().display());
+    match backfill::run(&mut session, snapshot, orders).await? {
         Some(end) => Ok(end),
         None => streaming::run(session, orders).await,
     }

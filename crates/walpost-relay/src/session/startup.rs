@@ -90,7 +90,7 @@ async fn guard_others(relay: &Relay, desk: &mut Desk, orders: &Orders) -> Result
     plan(relay, desk, &settled.stored).await.map(drop)
 }
 
-struct Plan {
+pub struct Plan {
     checkpoint: Checkpoint,
     outboxes: Vec<Prepared>,
     /// What the publication still needs.
@@ -98,7 +98,7 @@ struct Plan {
 }
 
 /// Works out how to start, and changes nothing.
-async fn plan(relay: &Relay, desk: &mut Desk, stored: &Stored) -> Result<Plan> {
+pub async fn plan(relay: &Relay, desk: &mut Desk, stored: &Stored) -> Result<Plan> {
     let seen = desk.observe().await?;
     let start = guards::decide(stored, &seen).map_err(|alarms| Alarm::stop(&alarms, &seen))?;
     let outboxes = Prepared::all(&mut desk.connection, &desk.primary, &relay.outboxes).await?;

@@ -3,7 +3,7 @@
 //! An LSN is confirmed once three things have passed it: the stored checkpoint, the clean-up, and
 //! a look at the catalog that raised no alarm.
 
-use std::{cell::Cell, ops::ControlFlow};
+use std::ops::ControlFlow;
 
 use tokio::{
     sync::{Notify, mpsc, watch},
@@ -28,17 +28,19 @@ use super::{
     janitor::{self, Chores, SetAside},
     pacing::Pacing,
     sweep::{self, Sweep},
+    timing::Timing,
 };
 use crate::{
     Until,
     decoder::{Change, Decoder, Target},
+    meters::Meters,
     post::{Fate, Post},
     prepared::Prepared,
     seat::{Desk, Seat},
 };
 
 /// Reading pauses while this many rows wait for their clean-up.
-const CLEANUP_BACKLOG: usize = 500_000;
+const CLEANUP_BACKLOG: i64 = 500_000;
 
 /// Why the loop ends in good order.
 enum Exit {
@@ -67,7 +69,8 @@ pub(super) async fn run(session: Session<'_>, orders: &Orders) -> Result<End> {
     let seen = observer.observe(&mut connection).await?;
     let start = seen.slot.as_ref().and_then(|slot| slot.confirmed).unwrap_or_default();
 
-    let (look_now, backlog) = (Notify::new(), Cell::new(0));
+    let (look_now, meters) = (Notify::new(), &orders.meters);
+    meters.cleanup_backlog.set(0);
     let (looks_in, looks) = watch::channel(seen);
     let (chores_in, chores_out) = mpsc::unbounded_channel();
     let (cleaned_in, cleaned) = watch::channel(Confirmable::default());
@@ -77,6 +80,7 @@ pub(super) async fn run(session: Session<'_>, orders: &Orders) -> Result<End> {
         primary: &primary,
         cluster: &cluster,
         outboxes: &outboxes,
+        meters,
         checkpoint: checkpoint.clone(),
         confirmed: confirmed_out,
         report: sweep_in,
@@ -95,7 +99,8 @@ pub(super) async fn run(session: Session<'_>, orders: &Orders) -> Result<End> {
         open: Chores::default(),
         sealed: Chores::default(),
         chores: chores_in,
-        backlog: &backlog,
+        meters,
+        timing: Timing::default(),
         stored: Confirmable::default(),
         cleaned,
         confirmed,
@@ -108,7 +113,7 @@ pub(super) async fn run(session: Session<'_>, orders: &Orders) -> Result<End> {
     let exit = tokio::select! {
         biased;
         Err(error) = super::watch::run(&mut connection, &observer, pid, &look_now, looks_in) => return Err(error),
-        Err(error) = janitor::run(&primary, &outboxes, chores_out, cleaned_in, &backlog) => return Err(error),
+        Err(error) = janitor::run(&primary, &outboxes, chores_out, cleaned_in, meters) => return Err(error),
         Err(error) = sweeper.run() => return Err(error),
         exit = relay.run(orders, goal) => exit?,
     };
@@ -144,7 +149,9 @@ struct Loop<'a, 'k> {
     open: Chores,
     sealed: Chores,
     chores: mpsc::UnboundedSender<(Chores, Confirmable)>,
-    backlog: &'a Cell<usize>,
+
+    meters: &'a Meters,
+    timing: Timing,
 
     stored: Confirmable,
     cleaned: watch::Receiver<Confirmable>,
@@ -169,7 +176,7 @@ impl Loop<'_, '_> {
                 }
                 Ok(()) = self.cleaned.changed() => GO_ON,
                 Ok(()) = self.sweep.changed() => GO_ON,
-                chunk = self.stream.next(), if self.backlog.get() < CLEANUP_BACKLOG => self.read(chunk?, &mut decoder).await,
+                chunk = self.stream.next(), if self.meters.cleanup_backlog.get() < CLEANUP_BACKLOG => self.read(chunk?, &mut decoder).await,
                 () = sleep_until(seal_at.unwrap_or_else(Instant::now)), if seal_at.is_some() => GO_ON,
             };
             if let ControlFlow::Break(exit) = step? {
@@ -270,6 +277,7 @@ impl Loop<'_, '_> {
             if !matches!(fate, Fate::LeftOut) {
                 self.reading.mark_sent(commit);
                 self.pacing.note_event();
+                self.timing.sent(commit);
             }
             matches!(fate, Fate::Sent)
         };
@@ -286,7 +294,9 @@ impl Loop<'_, '_> {
     fn seal(&mut self) -> Result<()> {
         let Some(read) = self.reading.through() else { return Ok(()) };
         self.confirm();
+        let advanced = read.lsn() > self.checkpoint.idle || read.lsn() >= self.checked;
         self.checkpoint.advance(self.reading.sent(), read);
+        self.timing.seal(std::mem::take(&mut self.post.counts), advanced, &mut self.checkpoint);
         self.checkpoint.gap.iter_mut().for_each(|gap| gap.verified |= self.sweep.borrow().gap_verified);
         self.sealed = std::mem::take(&mut self.open);
         self.pacing.note_seal(self.post.bytes);
@@ -297,8 +307,12 @@ impl Loop<'_, '_> {
     fn confirm(&mut self) {
         if let Some(stored) = self.post.courier.take_stored() {
             self.stored = stored;
-            self.backlog.set(self.backlog.get() + self.sealed.rows());
+            self.meters.cleanup_backlog.inc_by(self.sealed.rows() as i64);
+            self.timing.stored(self.meters, &self.checkpoint);
             self.chores.send((std::mem::take(&mut self.sealed), stored)).ok();
+        }
+        if self.post.courier.is_delivered() {
+            self.timing.delivered(self.meters);
         }
         let safe = self.cleaned.borrow_and_update().at_most(self.checked);
         if safe.lsn() > *self.confirmed.borrow() {
@@ -320,6 +334,7 @@ impl Loop<'_, '_> {
         }
         guards::remember_catalog(&mut self.checkpoint, &seen);
         self.checked = seen.wal_end;
+        self.timing.looked(&seen);
         GO_ON
     }
 
@@ -340,7 +355,7 @@ impl Loop<'_, '_> {
         self.seal()?;
         self.post.courier.settle().await?;
         self.confirm();
-        while self.backlog.get() > 0 || *self.cleaned.borrow_and_update() < self.stored {
+        while self.meters.cleanup_backlog.get() > 0 || *self.cleaned.borrow_and_update() < self.stored {
             self.cleaned.changed().await.map_err(|_| Error::transient("the janitor has ended"))?;
         }
         let checked = self.check_through(self.stored.lsn()).await?;

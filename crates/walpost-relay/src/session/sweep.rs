@@ -18,7 +18,7 @@ use walpost_postgres::{
 };
 
 use super::janitor::SetAside;
-use crate::prepared::Prepared;
+use crate::{meters::Meters, prepared::Prepared};
 
 /// Bounds how long one scan holds its snapshot.
 const ROWS_PER_SCAN: usize = 1_000_000;
@@ -36,6 +36,7 @@ pub struct Sweep<'a> {
     pub primary: &'a Primary,
     pub cluster: &'a Cluster,
     pub outboxes: &'a [Prepared],
+    pub meters: &'a Meters,
     pub checkpoint: Checkpoint,
     pub confirmed: watch::Receiver<Lsn>,
     pub report: watch::Sender<Report>,
@@ -111,7 +112,7 @@ impl Sweep<'_> {
                 more = more && rows.advance().await?;
             }
             deleted += keys.rows();
-            cleanup.run(&mut writer, keys).await?;
+            self.meters.cleaned.inc_by(cleanup.run(&mut writer, keys).await?);
         }
         debug!("deleted {deleted} rows of {} by age", prepared.name);
         Ok(deleted > ROWS_PER_SCAN / 2)

@@ -1,10 +1,7 @@
 //! `walpost dead-letters`.
 
 use tokio_util::sync::CancellationToken;
-use walpost_core::{
-    Result,
-    letter::{Cell, Letter},
-};
+use walpost_core::{Result, letter::Letter};
 use walpost_relay::repair::ShownLetter;
 
 use super::{interrupted, patiently};
@@ -12,7 +9,7 @@ use crate::{
     Status,
     cli::{DeadLetters, LetterAction},
     config::Config,
-    output::{count, table},
+    output::{count, printable, table},
 };
 
 pub async fn run(
@@ -69,19 +66,6 @@ fn shown(ShownLetter { letter, redriven, columns }: &ShownLetter) -> String {
         "Dead letter {} ({state}): event {} of {}\nReason: {}\n\n",
         letter.id, letter.event, letter.outbox, letter.reason
     );
-    for (name, cell) in columns {
-        let value = match cell {
-            None => "NULL".into(),
-            // Control characters are spelt out, so that a payload cannot drive the terminal.
-            Some(Cell::Text(value)) => value.split_inclusive(char::is_control).flat_map(visible).collect(),
-            Some(Cell::Binary { base64 }) => format!("(base64) {base64}"),
-        };
-        text += &format!("{name}: {value}\n");
-    }
+    text.extend(columns.iter().map(|(name, cell)| format!("{name}: {}\n", printable(cell.as_ref()))));
     text
-}
-
-fn visible(piece: &str) -> impl Iterator<Item = char> {
-    let plain = piece.trim_end_matches(char::is_control);
-    plain.chars().chain(piece[plain.len()..].escape_default())
 }

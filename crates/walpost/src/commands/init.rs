@@ -1,7 +1,7 @@
 //! `walpost init`.
 
 use serde_json::json;
-use walpost_core::{Error, ErrorKind, Result};
+use walpost_core::Result;
 use walpost_relay::operate::{propose, setup_sql};
 
 use crate::{
@@ -9,12 +9,7 @@ use crate::{
     config::{Config, File},
 };
 
-pub async fn init(arguments: cli::Init) -> Result<Status> {
-    // Someone is at the keyboard, so a server that does not answer is reported and not waited for.
-    run(arguments).await.map_err(|error| Error { kind: ErrorKind::Config, ..error })
-}
-
-async fn run(cli::Init { sql, role, format, target }: cli::Init) -> Result<Status> {
+pub async fn init(cli::Init { sql, role, format, target }: cli::Init) -> Result<Status> {
     let mut config = Config::load(&target)?;
     let postgres = config.postgres()?;
     let proposal = propose(&postgres, config.brokers()?.as_deref(), target.table.as_ref()).await?;

@@ -1,30 +1,40 @@
 //! One function for each command: it loads the config, calls the work and prints the result.
 
+mod completions;
 mod dead_letters;
 mod init;
+mod inspect;
 mod recover;
 mod repair;
 
 use tokio_util::sync::CancellationToken;
-use walpost_core::{Error, Result, outbox::Backfill};
+use walpost_core::{Error, ErrorKind, Result, outbox::Backfill};
 use walpost_kafka::{Delivery, Lessons};
-use walpost_relay::{Until, retrying};
+use walpost_relay::{Monitor, Until, retrying};
 
 use crate::{
     Status,
     cli::{self, Command},
     config::Config,
+    http,
 };
 
 pub async fn run(command: Command, stop: &CancellationToken) -> Result<Status> {
     match command {
         Command::Run(arguments) => relay(arguments, stop).await,
-        Command::Init(arguments) => init::init(arguments).await,
+        Command::Init(arguments) => at_once(stop, init::init(arguments)).await,
+        Command::Check(arguments) => inspect::check(arguments, stop).await,
+        Command::Status(arguments) => inspect::status(arguments, stop).await,
+        Command::Preview(arguments) => inspect::preview(arguments, stop).await,
         Command::Verify(arguments) => repair::verify(arguments, stop).await,
         Command::Replay(arguments) => repair::replay(arguments, stop).await,
         Command::DeadLetters(arguments) => dead_letters::run(arguments, stop).await,
         Command::Recover(arguments) => recover::recover(arguments, stop).await,
         Command::Teardown(arguments) => recover::teardown(arguments, stop).await,
+        Command::Completions { kind } => {
+            completions::print(kind);
+            Ok(Status::Done)
+        }
     }
 }
 
@@ -44,7 +54,17 @@ async fn relay(arguments: cli::Run, stop: &CancellationToken) -> Result<Status> 
         };
     }
     let until = if arguments.drain { Until::Drained } else { Until::Stopped };
-    config.relay()?.run(until, stop).await.map(|()| Status::Done)
+    let (relay, monitor, address) = (config.relay()?, Monitor::default(), arguments.http.address.as_deref());
+    let work = relay.run(until, address.map(|_| &monitor), stop);
+    http::serving(address, config.kafka()?.name.to_string(), &monitor, work).await.map(|()| Status::Done)
+}
+
+/// For a person at the keyboard, a server that does not answer is reported and not waited for.
+async fn at_once<T>(stop: &CancellationToken, work: impl Future<Output = Result<T>>) -> Result<T> {
+    let outcome = stop.run_until_cancelled(work).await.ok_or_else(interrupted)?;
+    outcome.map_err(
+        |error| if error.is_transient() { Error { kind: ErrorKind::Config, ..error } } else { error },
+    )
 }
 
 /// Tries `work` until it is done, and gives up at a signal.
