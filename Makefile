@@ -1,6 +1,7 @@
 STACK := integration-tests/stack/stack
 # The tests mostly wait for servers, so more of them run at once than there are cores.
 TEST_FLAGS ?= --test-threads 4
+WARM_JVM := -Xms2g -Xmx2g -XX:+UseParallelGC
 SEEDS ?= 1 2 3 4
 FAULTS ?= 250
 
@@ -43,4 +44,4 @@ chaos: debug
 	target/debug/chaos $(FAULTS) $(SEEDS)
 
 bench: release
-	target/release/bench $(PARTS)
+	KAFKA_JAVA_OPTIONS="$(WARM_JVM)" target/release/bench $(PARTS)

@@ -153,6 +153,21 @@ impl Kafka {
         block_on(self.admin().delete_records(&below, &AdminOptions::new())).unwrap();
     }
 
+    /// Drops all of a topic's records, if it exists.
+    pub fn empty(&self, topic: &str) {
+        for (partition, (_, end)) in (0..).zip(extents(&self.consumer("read_committed"), topic)) {
+            self.expire(topic, partition, end);
+        }
+    }
+
+    /// How many records a `read_committed` consumer gets.
+    pub fn count(&self, topic: &str) -> u64 {
+        let mut count = 0;
+        self.settle(topic);
+        self.each(topic, "read_committed", |_| count += 1);
+        count
+    }
+
     pub fn topics(&self) -> Vec<String> {
         let consumer: BaseConsumer = self.client().create().unwrap();
         consumer

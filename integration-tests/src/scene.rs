@@ -149,7 +149,11 @@ impl Scene {
     }
 
     pub fn drop_slot(&self) {
-        let slot = format!("FROM pg_replication_slots WHERE slot_name = '{}'", self.name);
+        self.drop_slot_named(&self.name);
+    }
+
+    pub fn drop_slot_named(&self, name: &str) {
+        let slot = format!("FROM pg_replication_slots WHERE slot_name = '{name}'");
         let drop = format!(
             "SELECT pg_terminate_backend(active_pid, 5000) {slot}; SELECT pg_drop_replication_slot(slot_name) {slot}"
         );
