@@ -7,7 +7,7 @@ mod config;
 mod http;
 mod output;
 
-use std::{io::IsTerminal, process::ExitCode};
+use std::io::{IsTerminal, Write};
 
 use clap::Parser;
 use tokio::signal::unix::{SignalKind, signal};
@@ -22,7 +22,7 @@ pub enum Status {
     Finding,
 }
 
-fn main() -> ExitCode {
+fn main() -> ! {
     let cli = cli::Cli::parse();
     let filter = EnvFilter::try_from_default_env().unwrap_or_else(|_| EnvFilter::new("info,rdkafka=off"));
     let logs =
@@ -34,9 +34,9 @@ fn main() -> ExitCode {
         logs.with_ansi(std::io::stderr().is_terminal()).init();
     }
 
-    match run(cli) {
-        Ok(Status::Done) => ExitCode::SUCCESS,
-        Ok(Status::Finding) => ExitCode::from(1),
+    exit(match run(cli) {
+        Ok(Status::Done) => 0,
+        Ok(Status::Finding) => 1,
         Err(error) => {
             if as_json {
                 eprintln!(
@@ -46,13 +46,22 @@ fn main() -> ExitCode {
             } else {
                 eprintln!("error: {error:#}");
             }
-            ExitCode::from(match error.kind {
+            match error.kind {
                 ErrorKind::Transient => 1,
                 ErrorKind::Config => 2,
                 ErrorKind::Halt => 3,
-            })
+            }
         }
-    }
+    })
+}
+
+/// Skips the C libraries' exit handlers. OpenSSL's would free what librdkafka's threads still use,
+/// and those can take long to end when a broker is down.
+#[allow(unsafe_code)]
+fn exit(code: i32) -> ! {
+    std::io::stdout().flush().ok();
+    // SAFETY: it only ends the process.
+    unsafe { libc::_exit(code) }
 }
 
 fn run(cli: cli::Cli) -> Result<Status> {
