@@ -45,3 +45,7 @@ chaos: debug
 
 bench: release
 	KAFKA_JAVA_OPTIONS="$(WARM_JVM)" target/release/bench $(PARTS)
+
+fuzz:
+	@command -v cargo-fuzz >/dev/null || cargo install --locked cargo-fuzz
+	cd crates/walpost-core && mkdir -p fuzz/corpus/parsers && cargo +nightly fuzz run parsers fuzz/corpus/parsers tests/formats -- -max_total_time=60

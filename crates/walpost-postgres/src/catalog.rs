@@ -206,16 +206,7 @@ impl Settings {
     /// What is worth a warning.
     pub fn doubts(&self, primary: &Primary) -> Vec<Error> {
         let mut doubts = Vec::new();
-        let (major, minor) = (primary.server.major(), primary.server.version % 10_000);
-        let mended = [(14, 19), (15, 14), (16, 10), (17, 6)].into_iter().find(|(known, _)| *known == major);
-        if let Some((_, mended)) = mended.filter(|(_, mended)| minor < *mended) {
-            doubts.push(
-                Error::config(format!(
-                    "PostgreSQL {major}.{minor} has known bugs in logical decoding that can lose changes"
-                ))
-                .help(format!("update to {major}.{mended} or later")),
-            );
-        }
+        doubts.extend(known_bugs(primary.server.version));
         if self.standbys > 0 && self.synchronized_standby_slots.as_deref() == Some("") {
             doubts.push(
                 Error::config("the relay can get ahead of the standbys, so a failover can leave Kafka with events that the database lost")
@@ -226,6 +217,17 @@ impl Settings {
     }
 }
 
+fn known_bugs(version: u32) -> Option<Error> {
+    let (major, minor) = (version / 10_000, version % 10_000);
+    let (_, mended) = [(14, 19), (15, 14), (16, 10), (17, 6)]
+        .into_iter()
+        .find(|&(known, mended)| known == major && minor < mended)?;
+    let doubt = Error::config(format!(
+        "PostgreSQL {major}.{minor} has known bugs in logical decoding that can lose changes"
+    ));
+    Some(doubt.help(format!("update to {major}.{mended} or later")))
+}
+
 /// An LSN past every commit that is visible now, and which the stream is sure to reach.
 pub async fn horizon(connection: &mut Connection) -> Result<Lsn> {
     // An asynchronous commit is visible before it is flushed. Committing an empty transaction has
@@ -234,4 +236,15 @@ pub async fn horizon(connection: &mut Connection) -> Result<Lsn> {
         CASE WHEN pg_current_wal_flush_lsn() < pg_current_wal_insert_lsn() THEN pg_current_xact_id() END); COMMIT";
     let (lsn, _): (Lsn, Option<String>) = connection.json(sql).await?;
     Ok(lsn)
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn minor_versions_with_known_decoding_bugs_are_named() {
+        assert_eq!(
+            [150_013, 150_014, 170_005, 180_000].map(|version| super::known_bugs(version).is_some()),
+            [true, false, true, false]
+        );
+    }
 }
