@@ -97,12 +97,11 @@ impl Proxy {
         self.shared.state.lock().unwrap().delayed.len()
     }
 
-    /// Hands the delayed pieces to the server, and waits for its answers.
+    /// Hands the delayed pieces to the server.
     pub fn release(&self) {
         let delayed = std::mem::take(&mut self.shared.state.lock().unwrap().delayed);
         for (mut server, piece) in delayed {
             server.write_all(&piece).unwrap();
-            server.read_exact(&mut [0; 4]).ok();
         }
     }
 }

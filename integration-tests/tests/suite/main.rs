@@ -1,4 +1,13 @@
 //! The real binary against real servers. It is one test binary, so that the tests can share them.
 
+mod bad_events;
+mod brokers;
 mod delivery;
+mod failover;
+mod guards;
+mod init;
+mod manual;
+mod mapping;
+mod operating;
+mod retained;
 mod start;

@@ -1,0 +1,24 @@
+# For `promtool test rules`.
+rule_files: [alerts.yml]
+tests:
+  # A leader and its standby raise nothing, until the leader halts and WAL piles up.
+  - interval: 1m
+    input_series:
+      - {series: 'up{job="walpost", instance="a"}', values: 1x30}
+      - {series: 'walpost_role{job="walpost", instance="a", role="leader"}', values: 1x10 0x20}
+      - {series: 'walpost_role{job="walpost", instance="a", role="halted"}', values: 0x10 1x20}
+      - {series: 'walpost_role{job="walpost", instance="b", role="leader"}', values: 0x30}
+      - {series: 'walpost_healthy{job="walpost", instance="a"}', values: 1x10 0x20}
+      - {series: 'walpost_healthy{job="walpost", instance="b"}', values: 1x30}
+      - {series: 'walpost_lag_seconds{job="walpost", instance="a", slot="s"}', values: 1x10 60+60x20}
+      - {series: 'walpost_retained_wal_bytes{job="walpost", instance="a", slot="s"}', values: 10x10 90x20}
+      - {series: 'walpost_wal_headroom_bytes{job="walpost", instance="a", slot="s"}', values: 90x10 10x20}
+    promql_expr_test:
+      - {expr: ALERTS, eval_time: 10m, exp_samples: []}
+      - expr: count by (alertname) (ALERTS{alertstate="firing"})
+        eval_time: 25m
+        exp_samples:
+          - {labels: '{alertname="WalpostHalted"}', value: 1}
+          - {labels: '{alertname="WalpostLagging"}', value: 1}
+          - {labels: '{alertname="WalpostNoLeader"}', value: 1}
+          - {labels: '{alertname="WalpostSlotNearlyLost"}', value: 1}
