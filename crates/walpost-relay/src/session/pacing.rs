@@ -42,10 +42,8 @@ impl Pacing {
         }
     }
 
-    /// Says whether the batch should end with the next commit.
-    pub fn note_chunk(&mut self, behind: bool) -> bool {
+    pub fn note_chunk(&mut self, behind: bool) {
         self.behind = behind;
-        self.closing || self.opened.is_some_and(|opened| opened.elapsed() >= BATCH_AGE)
     }
 
     pub fn note_event(&mut self) {
@@ -78,7 +76,6 @@ impl Pacing {
         Some(self.opened? + if in_transaction && self.commits_deliver { SPLIT_AGE } else { BATCH_AGE })
     }
 
-    /// `dry` says that nothing more has been read from the server.
     pub fn is_due(&self, in_transaction: bool, dry: bool, bytes: usize) -> bool {
         match self.seal_at(in_transaction) {
             None => self.heartbeat || self.closing,

@@ -186,13 +186,8 @@ impl Loop<'_, '_> {
             if reached && self.sweep.borrow().swept || self.post.skipped.is_some() {
                 self.pacing.close();
             }
-            let due =
-                self.pacing.is_due(self.reading.in_transaction(), self.stream.is_dry(), self.post.bytes);
-            if due && self.pacing.is_closing() {
-                break Exit::Done;
-            }
-            if due && self.may_seal() {
-                self.seal()?;
+            if let ControlFlow::Break(exit) = self.seal_if_due(self.stream.is_dry())? {
+                break exit;
             }
             self.confirm();
         };
@@ -200,8 +195,7 @@ impl Loop<'_, '_> {
     }
 
     async fn read(&mut self, chunk: Chunk, decoder: &mut Decoder<'_>) -> Step {
-        // Exactly once, a batch ends where a PostgreSQL transaction does, and a chunk seldom will.
-        let mut overdue = self.pacing.note_chunk(chunk.behind);
+        self.pacing.note_chunk(chunk.behind);
         for event in chunk {
             let data = match event {
                 Ok(Event::Data(data)) => data,
@@ -222,9 +216,10 @@ impl Loop<'_, '_> {
                 Ok(Event::Warning(error)) | Err(error) => return Err(Error::transient(error.message)),
             };
             let step = match decoder.decode(&data)? {
-                Change::Begin(transaction) => ControlFlow::Continue(
-                    self.reading.begin(transaction).map_err(|alarm| self.stop_at(alarm))?,
-                ),
+                Change::Begin(transaction) => {
+                    self.reading.begin(transaction).map_err(|alarm| self.stop_at(alarm))?;
+                    continue;
+                }
                 Change::Ours(target, row) => self.send(target, row).await?,
                 Change::Foreign => {
                     self.reading.change();
@@ -235,16 +230,12 @@ impl Loop<'_, '_> {
                 Change::Commit(end) => {
                     self.reading.commit(end);
                     self.pacing.note_commit(self.post.bytes);
-                    if overdue && self.pacing.is_closing() {
-                        return Ok(ControlFlow::Break(Exit::Done));
-                    }
-                    if std::mem::take(&mut overdue) && self.may_seal() {
-                        self.seal()?;
-                    }
-                    continue;
+                    ControlFlow::Continue(())
                 }
                 Change::Nothing => continue,
             };
+            // A chunk seldom ends where a batch should, and new topics can make one take long.
+            let step = if step.is_continue() { self.seal_if_due(false)? } else { step };
             if step.is_break() {
                 return Ok(step);
             }
@@ -289,6 +280,19 @@ impl Loop<'_, '_> {
 
     fn may_seal(&self) -> bool {
         !self.post.courier.is_committing() && self.reading.through().is_some()
+    }
+
+    /// `dry` says that all that has come from the server is dealt with.
+    fn seal_if_due(&mut self, dry: bool) -> Step {
+        if self.pacing.is_due(self.reading.in_transaction(), dry, self.post.bytes) {
+            if self.pacing.is_closing() {
+                return Ok(ControlFlow::Break(Exit::Done));
+            }
+            if self.may_seal() {
+                self.seal()?;
+            }
+        }
+        GO_ON
     }
 
     fn seal(&mut self) -> Result<()> {
