@@ -2,8 +2,8 @@ STACK := integration-tests/stack/stack
 # The tests mostly wait for servers, so more of them run at once than there are cores.
 TEST_FLAGS ?= --test-threads 4
 WARM_JVM := -Xms2g -Xmx2g -XX:+UseParallelGC
-SEEDS ?= 1 2 3 4
-FAULTS ?= 250
+SEEDS ?= 1 2 3 4 5 6 7 8
+FAULTS ?= 125
 
 .PHONY: tools debug release demo test test-integration test-versions lint chaos bench fuzz
 
