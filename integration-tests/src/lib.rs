@@ -1,6 +1,7 @@
 //! The kit that the tests, the fault suite and the benchmarks share: real servers, the real binary,
 //! a workload that knows what it wrote, and the one check of what was delivered.
 
+pub mod connect;
 mod kafka;
 mod postgres;
 mod process;
