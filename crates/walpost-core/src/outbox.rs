@@ -53,7 +53,7 @@ pub struct Outbox {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Source {
     Table(TableName),
-    /// Transactional `pg_logical_emit_message` calls with this prefix.
+    /// Transactional `pg_logical_emit_message` calls with this prefix, in which a last `*` matches any ending.
     Messages(String),
 }
 
@@ -73,6 +73,8 @@ pub enum Backfill {
     All,
     None,
     Pending,
+    /// All, unless the slot is adopted: then its last reader has sent them. It is never stored.
+    Initial,
 }
 
 /// How a key picks its partition. Changing it moves keys, and so breaks their order.

@@ -1,5 +1,7 @@
 //! A row in PostgreSQL's text format, the same whether it was streamed or scanned.
 
+use std::sync::Arc;
+
 use serde::{Deserialize, Serialize};
 
 use crate::Commit;
@@ -46,11 +48,38 @@ pub struct Column {
     pub type_modifier: i32,
     /// From the catalog, as it is now; the stream does not carry it.
     pub not_null: bool,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub declared: Option<Arc<Declaration>>,
+}
+
+/// What else the catalog says of a column, as it is now.
+#[derive(Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Declaration {
+    /// The type that the stream names, which may be a domain.
+    pub type_oid: u32,
+    /// For an array, the type of its elements.
+    pub element_oid: Option<u32>,
+    /// The name of the type, or of the elements' type.
+    pub type_name: String,
+    /// In their order, if that type is an enum.
+    pub labels: Option<Vec<String>>,
+    /// As SQL.
+    pub default: Option<String>,
 }
 
 impl Column {
     pub fn new(name: &str, type_oid: u32) -> Self {
         Self { name: name.into(), type_oid, type_modifier: -1, ..Self::default() }
+    }
+
+    /// Adds to a streamed column what only the catalog knows, unless its type has changed since.
+    pub fn learn(&mut self, now: &Self) {
+        self.not_null = now.not_null;
+        self.declared = now.declared.clone().filter(|declared| declared.type_oid == self.type_oid);
+        if self.declared.is_some() && self.type_oid != now.type_oid {
+            (self.type_oid, self.type_modifier) = (now.type_oid, now.type_modifier);
+        }
     }
 
     pub fn is_time(&self) -> bool {

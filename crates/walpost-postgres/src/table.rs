@@ -73,7 +73,13 @@ impl Table {
             LATERAL (
                 SELECT
                     json_agg(json_build_object(
-                        'name', attname, 'type_oid', base.oid::int8, 'type_modifier', atttypmod, 'not_null', attnotnull
+                        'name', attname, 'type_oid', base.oid::int8, 'type_modifier', base.modifier, 'not_null', attnotnull,
+                        'declared', json_build_object(
+                            'type_oid', atttypid::int8, 'type_name', item.typname,
+                            'element_oid', CASE WHEN item.oid <> base.oid THEN coalesce(nullif(item.typbasetype, 0), item.oid)::int8 END,
+                            'labels', (SELECT json_agg(enumlabel ORDER BY enumsortorder) FROM pg_enum WHERE enumtypid = item.oid),
+                            'default', (SELECT pg_get_expr(adbin, 0) FROM pg_attrdef
+                                WHERE adrelid = c.oid AND adnum = attnum AND attgenerated = ''))
                     ) ORDER BY attnum) FILTER (WHERE published) AS columns,
                     json_agg(format_type(base.oid, -1) ORDER BY attnum) FILTER (WHERE published) AS sql_types,
                     json_agg(attname) FILTER (WHERE NOT published) AS unpublished,
@@ -81,10 +87,13 @@ impl Table {
                 FROM pg_attribute,
                 LATERAL (SELECT coalesce(attnum = ANY ({list}), attgenerated = '') AS published) AS p,
                 LATERAL (
-                    WITH RECURSIVE up (oid, base) AS (
-                        SELECT oid, typbasetype FROM pg_type WHERE oid = atttypid
-                        UNION ALL SELECT t.oid, t.typbasetype FROM up JOIN pg_type t ON t.oid = up.base)
-                    SELECT oid FROM up WHERE base = 0) AS base
+                    WITH RECURSIVE up (oid, base, modifier) AS (
+                        SELECT oid, typbasetype, greatest(atttypmod, typtypmod) FROM pg_type WHERE oid = atttypid
+                        UNION ALL SELECT t.oid, t.typbasetype, greatest(modifier, t.typtypmod)
+                        FROM up JOIN pg_type t ON t.oid = up.base)
+                    SELECT oid, modifier FROM up WHERE base = 0) AS base
+                JOIN pg_type whole ON whole.oid = base.oid
+                JOIN pg_type item ON item.oid = CASE whole.typcategory WHEN 'A' THEN whole.typelem ELSE whole.oid END
                 WHERE attrelid = c.oid AND attnum > 0 AND NOT attisdropped) AS a
             WHERE {is_table}",
             name = literal(&name.to_string()),

@@ -88,9 +88,10 @@ impl<'p> Decoder<'p> {
         });
         let target = ours.map(|(outbox, prepared, table)| {
             for column in &mut relation.columns {
+                if let Some(now) = row::find(&table.columns, &column.name) {
+                    column.learn(&table.columns[now]);
+                }
                 column.type_oid = self.domains.get(&column.type_oid).copied().unwrap_or(column.type_oid);
-                column.not_null =
-                    row::find(&table.columns, &column.name).is_some_and(|now| table.columns[now].not_null);
             }
             Target { outbox, mapper: prepared.mapper_for(relation.columns) }
         });
@@ -100,11 +101,15 @@ impl<'p> Decoder<'p> {
     }
 
     /// A message is ours if its prefix is a configured one, alone or followed by a JSON object.
+    /// A last `*` in the configured one matches any ending.
     fn message<'a>(&'a mut self, data: &'a [u8]) -> Change<'a> {
         let Some((start, end)) = self.spans[message::PREFIX] else { return Change::Foreign };
         for target in &mut self.messages {
             if let Source::Messages(prefix) = &target.mapper.outbox.source
-                && let Some(rest @ ([] | [b'{', ..])) = data[start..end].strip_prefix(prefix.as_bytes())
+                && let Some(rest @ ([] | [b'{', ..])) = match prefix.strip_suffix('*') {
+                    Some(lead) => data[start..end].starts_with(lead.as_bytes()).then_some(&[][..]),
+                    None => data[start..end].strip_prefix(prefix.as_bytes()),
+                }
             {
                 self.spans.push((!rest.is_empty()).then_some((end - rest.len(), end)));
                 return Change::Ours(target, Row::new(data, &self.spans, None));

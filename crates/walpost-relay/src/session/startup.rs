@@ -131,8 +131,12 @@ pub async fn plan(relay: &Relay, desk: &mut Desk, stored: &Stored) -> Result<Pla
         let mut state = checkpoint.outbox(&prepared.name).cloned().unwrap_or_else(|| new_outbox(prepared));
         if state.progress.is_some() {
             // The slot's last reader has sent the old rows, unless the user says otherwise.
-            state.backfill =
-                prepared.outbox.backfill.or(state.backfill).or(adopted.then_some(Backfill::None));
+            let chosen = match prepared.outbox.backfill {
+                // A table without a key cannot be backfilled, which matters only if it has rows.
+                Some(Backfill::Initial) => (!adopted && !prepared.key.is_empty()).then_some(Backfill::All),
+                chosen => chosen,
+            };
+            state.backfill = chosen.or(state.backfill).or(adopted.then_some(Backfill::None));
             match state.backfill {
                 // Refuse before a slot exists that would hold WAL while the user thinks.
                 None if !checkpoint.starting || seen.slot.is_none() => {
