@@ -70,6 +70,9 @@ pub enum Command {
   walpost dead-letters redrive --config walpost.toml --to-topic orders")]
     DeadLetters(DeadLetters),
 
+    /// Print a walpost config for a Debezium connector
+    Import(crate::commands::import::Arguments),
+
     /// Show why a relay has stopped, and get it going again
     #[command(after_help = "Example:\n  walpost recover --config walpost.toml --accept-gap")]
     Recover(Recover),

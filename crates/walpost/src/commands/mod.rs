@@ -2,6 +2,7 @@
 
 mod completions;
 mod dead_letters;
+pub mod import;
 mod init;
 mod inspect;
 mod recover;
@@ -29,6 +30,7 @@ pub async fn run(command: Command, stop: &CancellationToken) -> Result<Status> {
         Command::Verify(arguments) => repair::verify(arguments, stop).await,
         Command::Replay(arguments) => repair::replay(arguments, stop).await,
         Command::DeadLetters(arguments) => dead_letters::run(arguments, stop).await,
+        Command::Import(arguments) => import::run(arguments, stop).await,
         Command::Recover(arguments) => recover::recover(arguments, stop).await,
         Command::Teardown(arguments) => recover::teardown(arguments, stop).await,
         Command::Completions { kind } => {

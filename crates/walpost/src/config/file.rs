@@ -16,6 +16,7 @@ pub struct File {
     pub postgres: PostgresConfig,
     pub kafka: KafkaConfig,
     pub outbox: Vec<OutboxConfig>,
+    pub debezium: Option<walpost_debezium::DebeziumConfig>,
 }
 
 impl File {

@@ -5,7 +5,7 @@ mod references;
 
 use std::sync::Arc;
 
-pub use file::File;
+pub use file::{File, read_text};
 use references::{expand, expand_secret};
 use walpost_core::{
     Error, RelayName, Result,
@@ -77,7 +77,11 @@ impl Config {
     }
 
     pub fn outboxes(&self) -> Result<Vec<Outbox>> {
-        let outboxes = self.file.outbox.iter().cloned().map(Outbox::try_from).collect::<Result<Vec<_>>>()?;
+        let outbox = |section: &OutboxConfig| match &self.file.debezium {
+            Some(debezium) => debezium.outbox(section.clone()),
+            None => Outbox::try_from(section.clone()),
+        };
+        let outboxes = self.file.outbox.iter().map(outbox).collect::<Result<Vec<_>>>()?;
         match outboxes
             .iter()
             .enumerate()

@@ -1,9 +1,11 @@
 //! Expands `${VAR}`, `${env:VAR}`, `${file:PATH}` and `${file:PATH:KEY}`. `$${` stands for `${`.
+//! With a key, the file is read as Java properties, as Kafka Connect reads it.
 
 use std::path::Path;
 
 use secrecy::{ExposeSecret, SecretString};
 use walpost_core::{Error, Result};
+use walpost_debezium::properties;
 
 use super::file::read_text;
 
@@ -38,10 +40,6 @@ fn look_up(reference: &str) -> Result<String> {
     let Some((path, key)) = file.split_once(':') else {
         return read_text(Path::new(file)).map(|secret| secret.trim_end_matches(['\r', '\n']).to_owned());
     };
-    let properties = read_text(Path::new(path))?;
-    let value =
-        properties.lines().filter_map(|line| line.split_once('=')).rfind(|(name, _)| name.trim() == key);
-    value
-        .map(|(_, value)| value.trim_start().to_owned())
-        .ok_or_else(|| Error::config(format!("{path} has no line {key}=")))
+    let value = properties::parse(&read_text(Path::new(path))?).remove(key);
+    value.ok_or_else(|| Error::config(format!("{path} has no line {key}=")))
 }

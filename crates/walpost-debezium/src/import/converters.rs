@@ -1,0 +1,63 @@
+//! Finds the converters that Connect would use: the connector's, or else the worker's.
+
+use super::reader::Reader;
+use crate::connect::{Converter, Format};
+
+/// `role` is `key.converter`, `value.converter` or `header.converter`. `None` if neither file names it.
+pub fn find(role: &str, connector: &mut Reader, worker: &mut Reader) -> Option<Converter> {
+    let options = format!("{role}.");
+    let source = if connector.peek(role).is_some() {
+        connector
+    } else {
+        connector
+            .ignore_under(&options, &format!("Connect reads it only if the connector also names its {role}"));
+        worker
+    };
+    let converter = named(role, source);
+    source.ignore(&format!("{options}replace.null.with.default"), "NULL always stays NULL");
+    source.ignore_under(&options, "it does not change what this converter writes");
+    converter
+}
+
+/// The converter that the property `name` names, with the options under that name.
+fn named(name: &str, reader: &mut Reader) -> Option<Converter> {
+    let class = reader.text(name)?;
+    let option = |option: &str| format!("{name}.{option}");
+    let mut converter = Converter::of(Format::String);
+    // Connect also takes a class's simple name, with or without its ending.
+    let packages = ["storage", "json", "converters"].map(|last| format!("org.apache.kafka.connect.{last}."));
+    let simple = packages
+        .iter()
+        .map(String::as_str)
+        .chain(["io.debezium.converters."])
+        .find_map(|package| class.strip_prefix(package));
+    match simple.unwrap_or(&class).trim_end_matches("Converter") {
+        "String" => {
+            let encoding = option("converter.encoding");
+            if reader.word(&encoding).is_some_and(|encoding| !matches!(encoding.as_str(), "utf8" | "utf-8")) {
+                reader.refuse(&encoding, "walpost writes UTF-8 only");
+            }
+        }
+        "Json" => {
+            converter.format = Format::Json;
+            converter.schemas = reader.parsed(&option("schemas.enable")).unwrap_or(true);
+            match reader.word(&option("decimal.format")).as_deref() {
+                Some("numeric") => converter.numeric_decimals = true,
+                Some("base64") | None => {}
+                Some(_) => reader.refuse(&option("decimal.format"), "it is BASE64 or NUMERIC"),
+            }
+        }
+        "SimpleHeader" => converter.format = Format::Simple,
+        // Where these two would fail on text, its bytes are sent.
+        "ByteArray" => {}
+        "BinaryData" | "ByteBuffer" if !name.ends_with("delegate.converter.type") => {
+            let delegate = named(&option("delegate.converter.type"), reader);
+            converter = Converter { raw_bytes: true, ..delegate.unwrap_or(converter) };
+        }
+        _ => reader.refuse(
+            name,
+            format!("walpost does not have {class}: it has the String, Json, ByteArray and BinaryData converters, and talks to no schema registry"),
+        ),
+    }
+    Some(converter)
+}

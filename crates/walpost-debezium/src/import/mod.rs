@@ -1,0 +1,210 @@
+//! Turns a Debezium connector into a walpost config. Each of its properties is used, or listed as
+//! ignored with a reason, or refused by name.
+
+mod converters;
+mod file;
+mod leftovers;
+mod reader;
+mod servers;
+mod sources;
+mod transforms;
+
+pub use file::Properties;
+use reader::Reader;
+use serde::Serialize;
+use toml::Table;
+use transforms::Chain;
+use walpost_core::{Error, Result, TableName, outbox::Source};
+
+use crate::{DebeziumConfig, connect::Modes, router::Router};
+
+/// What the connector's own file cannot tell.
+#[derive(Debug, Default)]
+pub struct Surroundings {
+    pub worker: Option<Properties>,
+    /// In place of the connector's list.
+    pub tables: Vec<TableName>,
+    /// The worker has an OpenTelemetry SDK.
+    pub traced: bool,
+}
+
+#[derive(Debug, Serialize)]
+pub struct Imported {
+    /// TOML, with the notes and the ignored properties as comments.
+    pub config: String,
+    pub notes: Notes,
+    pub ignored: Vec<Ignored>,
+}
+
+#[derive(Debug, Serialize)]
+pub struct Ignored {
+    pub property: String,
+    pub reason: String,
+}
+
+/// What the user should check or supply.
+type Notes = Vec<String>;
+
+pub fn import(connector: Properties, surroundings: Surroundings) -> Result<Imported> {
+    let Surroundings { worker, tables, traced } = surroundings;
+    let mut notes = Notes::new();
+    if worker.is_none() {
+        notes.push("No --worker was given, so its header converter, its delivery mode and its producer's settings are taken to be Connect's defaults.".into());
+    }
+    let (reader, worker) = (&mut Reader::new(connector), &mut Reader::new(worker.unwrap_or_default()));
+    let chain = Chain::read(reader);
+    if !chain.has_router() {
+        return Err(Error::config(
+            "the connector's transforms have no io.debezium.transforms.outbox.EventRouter",
+        )
+        .help("walpost stands in for outbox connectors only, and not for general change data capture"));
+    }
+    if reader
+        .text("connector.class")
+        .is_some_and(|class| !class.ends_with("PostgresConnector") && class != "Postgres")
+    {
+        reader.refuse("connector.class", "walpost reads PostgreSQL only");
+    }
+
+    let (postgres, kafka) =
+        (servers::postgres(reader, &mut notes), servers::kafka(reader, worker, &mut notes));
+    let (sources, outboxes) = outboxes(reader, &tables, chain.decodes_messages(), &mut notes);
+    let mut config = encoding(reader, worker);
+    chain.apply(reader, &sources, traced, &mut config);
+    let converters = [config.key_converter, config.value_converter, Some(config.header_converter)];
+    leftovers::settle(reader, converters.iter().flatten().any(|converter| converter.writes_schemas()));
+    if config.expand_json {
+        notes.push("Expanded JSON keeps its nulls, empty arrays and digits, which Debezium drops or rounds: check that consumers accept them.".into());
+    }
+
+    let refused =
+        reader.refused.drain(..).chain(worker.refused.iter().map(|why| format!("the worker's {why}")));
+    let refused: Vec<_> = refused.collect();
+    if !refused.is_empty() {
+        return Err(Error {
+            details: refused,
+            ..Error::config("walpost cannot stand in for this connector as it is")
+        });
+    }
+    Router::new(&config)?;
+
+    let mut ignored = std::mem::take(&mut reader.ignored);
+    ignored.sort_by(|a, b| a.property.cmp(&b.property));
+    let mut text = comments(&notes, &ignored);
+    let sections = [("[postgres]", postgres), ("[kafka]", kafka)].into_iter();
+    let sections = sections.chain(outboxes.into_iter().map(|outbox| ("[[outbox]]", outbox)));
+    for (heading, section) in sections.chain([("[debezium]", without_defaults(&config))]) {
+        text += &format!("\n{heading}\n");
+        text.extend(section.iter().map(|(key, value)| format!("{key} = {value}\n")));
+    }
+    Ok(Imported { config: text, notes, ignored })
+}
+
+fn outboxes(
+    reader: &mut Reader,
+    given: &[TableName],
+    messages: bool,
+    notes: &mut Notes,
+) -> (Vec<Source>, Vec<Table>) {
+    let (refusals, backfill) = (reader.refused.len(), backfill(reader, notes));
+    let (mut sources, mut sections) = (Vec::new(), Vec::new());
+    for table in sources::tables(reader, given, notes) {
+        let name = table.to_string();
+        sections.push(toml::toml! { table = name backfill = backfill });
+        sources.push(Source::Table(table));
+    }
+    if messages {
+        notes
+            .push("Only transactional logical messages are sent: pg_logical_emit_message(true, ...).".into());
+        sections.extend(sources::messages(reader));
+        sources.push(Source::Messages(String::new()));
+    }
+    if sources.is_empty() && reader.refused.len() == refusals {
+        reader.refuse("table.include.list", "it names no outbox; pass --table SCHEMA.TABLE");
+    }
+    // What Connect would drop is kept where it can be sent again.
+    if reader.word("errors.tolerance").is_some_and(|tolerance| tolerance == "all") {
+        sections
+            .iter_mut()
+            .for_each(|section| drop(section.insert("on_bad_event".into(), "dead-letter".into())));
+    }
+    (sources, sections)
+}
+
+/// `initial` sends the table only with a new slot, so taking over Debezium's sends nothing again.
+fn backfill(reader: &mut Reader, notes: &mut Notes) -> &'static str {
+    let sends_rows = match reader.word("snapshot.mode").as_deref() {
+        None | Some("initial" | "when_needed" | "exported") => true,
+        Some("no_data" | "never" | "schema_only") => false,
+        Some("configuration_based") => {
+            reader.parsed("snapshot.mode.configuration.based.snapshot.data").unwrap_or(false)
+        }
+        Some("always") => {
+            notes.push("snapshot.mode is always, but walpost sends the table only once. `walpost replay` sends it again.".into());
+            true
+        }
+        Some("initial_only") => {
+            notes.push(
+                "snapshot.mode is initial_only: use `walpost run --drain`, and then `walpost teardown`."
+                    .into(),
+            );
+            true
+        }
+        Some(mode) => {
+            reader.refuse(
+                "snapshot.mode",
+                format!("walpost has nothing like {mode:?}; use initial or no_data"),
+            );
+            false
+        }
+    };
+    if sends_rows { "initial" } else { "none" }
+}
+
+/// All of the `[debezium]` section that does not come from a transform.
+fn encoding(reader: &mut Reader, worker: &mut Reader) -> DebeziumConfig {
+    let default = DebeziumConfig::default();
+    let [key_converter, value_converter] = ["key.converter", "value.converter"].map(|role| {
+        let found = converters::find(role, reader, worker);
+        if found.is_none() {
+            reader.refuse(role, "the connector does not name it, so the worker's decides the bytes; pass the worker's properties, which must name it, with --worker FILE");
+        }
+        found
+    });
+    let header_converter =
+        converters::find("header.converter", reader, worker).unwrap_or(default.header_converter);
+    // The context headers came long after topic.prefix replaced database.server.name.
+    let is_old = reader.peek("topic.prefix").is_none() && reader.peek("database.server.name").is_some();
+    let topic_prefix = reader.text(if is_old { "database.server.name" } else { "topic.prefix" });
+    DebeziumConfig {
+        key_converter,
+        value_converter,
+        header_converter,
+        context_headers: reader.parsed("extended.headers.enabled").unwrap_or(!is_old),
+        topic_prefix: topic_prefix.unwrap_or_default(),
+        modes: Modes {
+            decimal: reader.choice("decimal.handling.mode").unwrap_or(default.modes.decimal),
+            time: reader.choice("time.precision.mode").unwrap_or(default.modes.time),
+            binary: reader.choice("binary.handling.mode").unwrap_or(default.modes.binary),
+            interval: reader.choice("interval.handling.mode").unwrap_or(default.modes.interval),
+            money_digits: reader.parsed("money.fraction.digits").unwrap_or(default.modes.money_digits),
+        },
+        ..default
+    }
+}
+
+fn without_defaults(config: &DebeziumConfig) -> Table {
+    let table =
+        |config: &DebeziumConfig| Table::try_from(config).expect("the section has only what TOML has");
+    let (mut section, defaults) = (table(config), table(&DebeziumConfig::default()));
+    section.retain(|key, value| defaults.get(key) != Some(value));
+    section
+}
+
+fn comments(notes: &Notes, ignored: &[Ignored]) -> String {
+    let mut lines = vec!["Written by `walpost import debezium`.".to_owned()];
+    lines.extend(notes.iter().map(|note| format!("Note: {note}")));
+    lines.extend(ignored.iter().map(|Ignored { property, reason }| format!("Ignored {property}: {reason}.")));
+    // A name from the file must not break out of its comment.
+    lines.iter().map(|line| format!("# {}\n", line.replace(char::is_control, " "))).collect()
+}

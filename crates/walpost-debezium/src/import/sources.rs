@@ -1,0 +1,103 @@
+//! Turns the connector's lists of tables and message prefixes into `[[outbox]]` sections.
+
+use toml::Table;
+use walpost_core::{TableName, outbox::Source};
+
+use super::{Notes, reader::Reader};
+
+/// The tables that the connector captures for their events.
+pub fn tables(reader: &mut Reader, given: &[TableName], notes: &mut Notes) -> Vec<TableName> {
+    let list = if reader.peek("table.include.list").is_none() && reader.peek("table.whitelist").is_some() {
+        "table.whitelist"
+    } else {
+        "table.include.list"
+    };
+    if !given.is_empty() {
+        reader.ignore(list, "--table names the tables");
+        return given.to_vec();
+    }
+    let helpers = ["heartbeat.action.query", "signal.data.collection"]
+        .map(|name| reader.peek(name).unwrap_or_default());
+    let helpers = helpers.join(" ").to_lowercase();
+    let mut tables = Vec::new();
+    for pattern in reader.list(list) {
+        let names = literals(&pattern).unwrap_or_default();
+        let names = names
+            .iter()
+            .map(|name| name.split_once('.').map(|(schema, table)| TableName::new(schema, table)));
+        let Some(names) = names.collect::<Option<Vec<_>>>().filter(|names| !names.is_empty()) else {
+            reader.refuse(list, format!("{pattern:?} is not one SCHEMA.TABLE; name each outbox, or the root of its partitions, with --table"));
+            continue;
+        };
+        for name in names {
+            let table = name.table.to_lowercase();
+            if !table.contains("outbox")
+                && helpers.split(|c: char| !c.is_alphanumeric() && c != '_').any(|word| word == table)
+            {
+                notes.push(format!("{name} is left out, as it serves heartbeats or signals. If it is an outbox, pass --table."));
+                continue;
+            }
+            if name.to_string().contains(char::is_uppercase) {
+                notes.push(format!(
+                    "Debezium matches names in any case, and walpost does not: check the case of {name}."
+                ));
+            }
+            tables.push(name);
+        }
+    }
+    tables.dedup();
+    tables
+}
+
+/// The sections for logical messages.
+pub fn messages(reader: &mut Reader) -> Vec<Table> {
+    const INCLUDE: &str = "message.prefix.include.list";
+    const EXCLUDE: &str = "message.prefix.exclude.list";
+    let section = |prefix: String| toml::toml! { message_prefix = prefix };
+    let mut sections = Vec::new();
+    for pattern in reader.list(INCLUDE) {
+        let (lead, star) =
+            pattern.trim_end_matches('$').strip_suffix(".*").map_or((&*pattern, ""), |lead| (lead, "*"));
+        match literals(lead) {
+            Some(prefixes) => sections.extend(prefixes.into_iter().map(|prefix| section(prefix + star))),
+            None => reader.refuse(INCLUDE, format!("{pattern:?} is neither a prefix nor one followed by .*")),
+        }
+    }
+    if sections.is_empty() {
+        let mut all = section("*".into());
+        match reader.list(EXCLUDE).iter().map(|pattern| literals(pattern)).collect::<Option<Vec<_>>>() {
+            Some(excluded) if excluded.is_empty() => {}
+            Some(excluded) => {
+                let quoted: Vec<_> = excluded
+                    .concat()
+                    .iter()
+                    .map(|prefix| format!("'{}'", prefix.replace('\'', "''")))
+                    .collect();
+                all.insert("filter".into(), format!("prefix NOT IN ({})", quoted.join(", ")).into());
+            }
+            None => reader.refuse(EXCLUDE, "it has a pattern; list the prefixes one by one"),
+        }
+        sections.push(all);
+    }
+    sections
+}
+
+/// The topic that Debezium gives a source's changes before any transform.
+pub fn first_topic(prefix: &str, source: &Source) -> String {
+    match source {
+        Source::Table(TableName { schema, table }) => format!("{prefix}.{schema}.{table}"),
+        Source::Messages(_) => format!("{prefix}.message"),
+    }
+}
+
+/// The texts that a regex stands for, if it is only `a.b`, `a|b` or `a.(b|c)`. A dot is read as itself.
+fn literals(pattern: &str) -> Option<Vec<String>> {
+    let pattern = pattern.trim_start_matches('^').trim_end_matches('$').replace("[.]", ".");
+    let pattern = pattern.replace("\\.", ".").replace("\\-", "-").replace("\\_", "_").replace("(?:", "(");
+    let (lead, choices, tail) = match pattern.split_once('(') {
+        Some((lead, rest)) => rest.split_once(')').map(|(choices, tail)| (lead, choices, tail))?,
+        None => ("", pattern.as_str(), ""),
+    };
+    let plain = |text: &String| !text.contains(|c| "\\^$|?*+()[]{}\"".contains(c));
+    choices.split('|').map(|choice| Some([lead, choice, tail].concat()).filter(plain)).collect()
+}
