@@ -2,6 +2,7 @@
 
 mod bad_events;
 mod brokers;
+mod debezium;
 mod delivery;
 mod failover;
 mod guards;
