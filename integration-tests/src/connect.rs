@@ -11,7 +11,7 @@ use std::{
 use serde_json::{Value, json};
 
 use crate::{
-    DEADLINE, Finished, Kafka, Process, Scene, binary, eventually, free_port, scratch,
+    DEADLINE, Db, Finished, Kafka, Process, Scene, binary, eventually, free_port, scratch,
     stack::{run, stack, unique},
 };
 
@@ -82,6 +82,15 @@ impl Connect {
     pub fn create(&self, name: &str, config: &Value) {
         self.put(name, config);
         eventually("the connector runs", || self.is_running(name));
+    }
+
+    /// Waits until the connector is past its snapshot, and reads `slot`.
+    pub fn await_streaming(&self, name: &str, db: &Db, slot: &str) {
+        let sql = format!(
+            "SELECT query LIKE 'START_REPLICATION%' FROM pg_stat_activity
+            JOIN pg_replication_slots ON active_pid = pid WHERE slot_name = '{slot}'"
+        );
+        eventually("Debezium streams", || self.is_running(name) && db.holds(&sql));
     }
 
     /// Shuts the task down, and keeps the connector's config and offsets.

@@ -242,9 +242,13 @@ fn default_of(column: &Column, declared: &Declaration, kind: &Type) -> Option<St
     let after_name = sql.strip_prefix('(').unwrap_or(sql);
     let name_end = after_name.find(|c: char| !c.is_ascii_alphanumeric() && !matches!(c, '_' | '.'));
     let is_call = name_end.is_some_and(|end| end > 0 && after_name[end..].starts_with('('));
-    if is_call || ["CURRENT_TIME", "CURRENT_DATE", "LOCALTIME"].iter().any(|now| sql.starts_with(now)) {
-        return dummy.map(Into::into);
-    }
-    let Some((_, rest)) = sql.split_once('\'') else { return Some(sql.into()) };
-    Some(rest.replace("''", "\0").split('\'').next()?.replace('\0', "'"))
+    let is_now = ["CURRENT_TIME", "CURRENT_DATE", "LOCALTIME"].iter().any(|now| sql.starts_with(now));
+    let text = match sql.split_once('\'') {
+        _ if is_call || is_now => dummy?.to_owned(),
+        Some((_, rest)) => rest.replace("''", "\0").split('\'').next()?.replace('\0', "'"),
+        None => sql.to_owned(),
+    };
+    let Type::Numeric(_, Some(scale @ 1..)) = *kind else { return Some(text) };
+    let (whole, fraction) = text.split_once('.').unwrap_or((&text, ""));
+    Some(format!("{whole}.{fraction:0<0$}", scale as usize))
 }

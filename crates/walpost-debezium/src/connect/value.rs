@@ -63,7 +63,8 @@ impl Type {
     pub fn write(&self, cell: &[u8], sink: &mut Sink) -> Result<(), Unfit> {
         let text = || str::from_utf8(cell).or(Err(Unfit));
         match *self {
-            Self::Text => sink.text(text()?.as_bytes()),
+            Self::Text if sink.converter.format == Format::Json => sink.text(text()?.as_bytes()),
+            Self::Text => sink.text(cell),
             Self::Bool => put!(sink.out, "{}", matches!(cell, [b't' | b'1', ..])),
             Self::Integer => put!(sink.out, "{}", text()?.parse::<i64>().or(Err(Unfit))?),
             Self::Real => sink.float::<f32>(text()?)?,
@@ -237,16 +238,16 @@ impl Sink<'_> {
         Ok(())
     }
 
-    /// The numbers that stand for the two infinities come from PostgreSQL's JDBC driver.
+    /// These are the numbers that Debezium 3.7 gives.
     fn infinity(&mut self, cell: &[u8], unit: Unit) {
-        let (days, micros): (i32, i64) = match cell {
-            [b'-', ..] => (-2_147_472_691, -9_223_372_036_832_400_000),
-            _ => (-2_147_472_692, 9_223_372_036_825_200_000),
+        let (days, millis, micros): (i32, i64, i64) = match cell {
+            [b'-', ..] => (-2_147_472_691, -9_223_372_036_832_400_000, i64::MIN),
+            _ => (2_146_033_979, 9_223_372_036_825_200_000, i64::MAX),
         };
         match unit {
             Unit::Iso => self.text(cell),
             Unit::Days | Unit::JavaDays => put!(self.out, "{days}"),
-            Unit::Millis | Unit::JavaMillis => put!(self.out, "{}", micros / 1000),
+            Unit::Millis | Unit::JavaMillis => put!(self.out, "{millis}"),
             Unit::Micros | Unit::Nanos => put!(self.out, "{micros}"),
         }
     }

@@ -27,15 +27,15 @@ impl Properties {
 
     fn read(text: &str, kind: &str) -> Result<Self> {
         let text = text.trim_start_matches('\u{feff}');
-        let document = if text.trim_start().starts_with(['{', '[']) {
-            serde_json::from_str(text).map_err(|error| Error::config(format!("it is not JSON: {error}")))?
-        } else if text
-            .lines()
-            .any(|line| ["apiVersion:", "spec:"].iter().any(|key| line.trim_start().starts_with(key)))
-        {
+        let has_line = |starts: &[&str]| {
+            text.lines().any(|line| starts.iter().any(|start| line.trim_start().starts_with(start)))
+        };
+        let document = if !text.trim_start().starts_with(['{', '[']) && has_line(&["apiVersion:", "spec:"]) {
             resource(text, kind)?
+        } else if text.trim_start().starts_with('[') || has_line(&["{"]) {
+            serde_json::from_str(text).map_err(|error| Error::config(format!("it is not JSON: {error}")))?
         } else {
-            return Ok(Self(properties::parse(text)));
+            return Self::plain(text);
         };
         let spec = &document["spec"];
         let config =
@@ -45,7 +45,12 @@ impl Properties {
         let config = config.or(spec.is_object().then_some(&none)).ok_or_else(|| {
             Error::config("it is a list").help("give one connector, as GET /connectors/NAME prints it")
         })?;
-        let beside = [("connector.class", &spec["class"]), ("bootstrap.servers", &spec["bootstrapServers"])];
+        let beside = [
+            ("connector.class", &spec["class"]),
+            ("bootstrap.servers", &spec["bootstrapServers"]),
+            ("ssl.truststore.location", &spec["tls"]["trustedCertificates"][0]["secretName"]),
+            ("authentication.type", &spec["authentication"]["type"]),
+        ];
         let mut properties = BTreeMap::new();
         for (name, value) in config.iter().map(|(name, value)| (name.as_str(), value)).chain(beside) {
             let text = match value {
@@ -61,6 +66,17 @@ impl Properties {
             properties.insert(name.to_owned(), text);
         }
         Ok(Self(properties))
+    }
+
+    fn plain(text: &str) -> Result<Self> {
+        let properties = properties::parse(text);
+        let is_quoted = |name: &&str| properties.get(*name).is_some_and(|text| text.starts_with(['"', '\'']));
+        match ["transforms", "key.converter"].into_iter().find(is_quoted) {
+            Some(name) => Err(Error::config(format!("the value of {name} is in quotes"))
+                .help("remove them: in a properties file they are part of the value")),
+            None if properties.is_empty() => Err(Error::config("it is empty")),
+            None => Ok(Self(properties)),
+        }
     }
 }
 

@@ -7,6 +7,8 @@ mod leftovers;
 mod reader;
 mod servers;
 mod sources;
+#[cfg(test)]
+mod tests;
 mod transforms;
 
 pub use file::Properties;

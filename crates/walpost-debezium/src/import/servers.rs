@@ -99,6 +99,11 @@ pub fn kafka(connector: &mut Reader, worker: &mut Reader, notes: &mut Notes) -> 
     if producer("ssl.truststore.location").or(producer("ssl.keystore.location")).is_some() {
         notes.push("Java's key stores do not carry over: set ssl.ca.location, and ssl.certificate.location and ssl.key.location if needed, to PEM files in the properties under [kafka].".into());
     }
+    if let Some(kind) = producer("authentication.type") {
+        notes.push(format!(
+            "Strimzi's {kind} login does not carry over: add it to the properties under [kafka]."
+        ));
+    }
     let partitioner =
         producer("partitioner.class").is_some_and(|class| !class.ends_with(".DefaultPartitioner"));
     let ignores_keys =
