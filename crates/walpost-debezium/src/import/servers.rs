@@ -151,10 +151,11 @@ fn escape(text: &str) -> String {
 }
 
 fn secret(name: &str, text: &str, notes: &mut Notes) -> String {
-    if !text.contains("${") {
+    let translated = references(name, text, escape, notes);
+    if translated == escape(text) {
         notes.push(format!("This config holds {name} in plain text, as the imported file does. ${{env:NAME}} and ${{file:PATH}} can stand in for it."));
     }
-    references(name, text, escape, notes)
+    translated
 }
 
 /// Turns Connect's `${provider:path:key}` into walpost's, and gives the text between them to `literal`.

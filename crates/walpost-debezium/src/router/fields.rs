@@ -5,7 +5,7 @@ use std::ops::Range;
 use walpost_core::{
     BadEvent, Error, Result,
     mapping::{Layout, json},
-    row::{self, Row, message, types},
+    row::{Row, message, types},
 };
 
 use crate::connect::{Cell, Modes, Schema};
@@ -42,7 +42,7 @@ enum Member {
 impl Fields {
     pub fn columns(wanted: &[Wanted], layout: Layout, modes: Modes) -> Result<Self> {
         let bind = |Wanted { name, by, required }: &Wanted| {
-            if !required && row::find(layout.columns, name).is_none() {
+            if !required && layout.columns.iter().all(|column| column.name != *name) {
                 return Ok(None);
             }
             let remedy = format!("name one of those in {by}, under [debezium]");

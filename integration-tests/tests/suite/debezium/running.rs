@@ -32,10 +32,11 @@ fn a_slot_that_is_taken_over_does_not_send_the_table_again() {
     assert_eq!(scene.ids(), [3, 4]);
 
     // Another reader has the slot for a while, and then walpost takes it again.
-    scene.walpost(&["teardown", "--yes"]).exits(0);
     scene.insert(1);
     scene.db.run("SELECT pg_replication_slot_advance(current_database(), pg_current_wal_flush_lsn())");
     scene.insert(1);
+    scene.walpost(&["run"]).exits(3).saying("ahead of the checkpoint");
+    scene.walpost(&["teardown", "--yes"]).exits(0);
     scene.drain(&[]).saying("adopting slot");
     assert_eq!(scene.ids(), [3, 4, 6]);
 }

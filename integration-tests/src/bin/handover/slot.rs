@@ -1,0 +1,105 @@
+//! One slot passes from Debezium to walpost, back, and forth again, under live writes. These are
+//! the steps of docs/migrating-from-debezium.md.
+
+use integration_tests::{
+    connect::{Connect, connector, import},
+    *,
+};
+use serde_json::json;
+
+/// Transactions written in each phase, also while nobody reads the slot.
+const PHASE: u64 = 100;
+
+pub fn back_and_forth() {
+    for mode in Mode::BOTH {
+        let mut scene = Scene::new(OUTBOX);
+        let support = if mode == Mode::ExactlyOnce { "enabled" } else { "disabled" };
+        let worker = format!("exactly.once.source.support={support}");
+        let connect = Connect::start(&scene.kafka, &[&worker]);
+        let mut config = connector(&scene, json!({}));
+        let worker_file = scratch("worker");
+        std::fs::write(&worker_file, worker).unwrap();
+        let imported = import(&config.to_string(), &["--worker", worker_file.to_str().unwrap()]).exits(0);
+        scene.configure(&imported.saying(mode.flags()[1]).stdout);
+        let (scene, name) = (&scene, &scene.name);
+
+        connect.create(name, &config);
+        connect.await_streaming(name, &scene.db, name);
+        let workload = Workload::start(scene, &scene.url, 1, false);
+        let carries_on = || {
+            workload.advance(PHASE);
+            let newest = scene.db.text("SELECT max(id) FROM outbox");
+            eventually("the newest event is in Kafka", || {
+                scene.kafka.read(&scene.topic()).iter().any(|record| record.header("id") == Some(&newest))
+            });
+        };
+        // Returns the events that Debezium has sent without confirming them: the most that can repeat.
+        let stop_debezium = || {
+            connect.stop(name);
+            eventually("the slot is free", || {
+                scene
+                    .db
+                    .holds(&format!("SELECT NOT active FROM pg_replication_slots WHERE slot_name = '{name}'"))
+            });
+            let sent = scene.ids();
+            ids_in_slot(scene).iter().filter(|id| sent.contains(id)).count()
+        };
+        let relay_for_a_while = || {
+            workload.advance(PHASE);
+            let relay = scene.relay(&[]).says("adopting slot");
+            carries_on();
+            relay.stop();
+        };
+        let repeats = || {
+            let mut ids = scene.ids();
+            ids.sort_unstable();
+            ids.windows(2).filter(|pair| pair[0] == pair[1]).count()
+        };
+
+        carries_on();
+        let mut unconfirmed = stop_debezium();
+        relay_for_a_while();
+        let first = repeats();
+
+        scene.walpost(&["teardown", "--yes"]).exits(0);
+        workload.advance(PHASE);
+        // The stored offset is now behind the slot. Each run tries one of the two remedies.
+        if mode == Mode::ExactlyOnce {
+            config["offset.mismatch.strategy"] = "trust_slot".into();
+        } else {
+            connect.call("DELETE", &format!("/connectors/{name}/offsets"), None);
+            config["snapshot.mode"] = "no_data".into();
+        }
+        connect.put(name, &config);
+        connect.resume(name);
+        carries_on();
+        let back = repeats() - first;
+
+        unconfirmed += stop_debezium();
+        relay_for_a_while();
+        let written = workload.finish().ignoring_the_slot();
+        scene.drain(&[]);
+        let tally = written.check(scene, Mode::AtLeastOnce);
+        let second = tally.duplicated - first - back;
+        println!(
+            "{mode:?}: {} events, none lost, moved or out of order; repeated: {first} to walpost, {back} back, {second} to walpost",
+            tally.committed
+        );
+        assert_eq!(
+            (first + second, back),
+            (unconfirmed, 0),
+            "only what Debezium had not confirmed may repeat"
+        );
+    }
+}
+
+/// The id is the first column, whose text follows a fixed header in pgoutput's Insert.
+fn ids_in_slot(scene: &Scene) -> Vec<i64> {
+    let ids = scene.db.column(&format!(
+        "SELECT convert_from(substr(data, 14, get_byte(data, 12)), 'UTF8')
+        FROM pg_logical_slot_peek_binary_changes('{0}', NULL, NULL, 'proto_version', '1', 'publication_names', '{0}')
+        WHERE substr(data, 1, 5) = 'I'::bytea || oidsend('outbox'::regclass)",
+        scene.name
+    ));
+    ids.iter().map(|id| id.parse().unwrap()).collect()
+}
