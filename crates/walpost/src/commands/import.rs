@@ -12,7 +12,12 @@ use walpost_debezium::import::{Properties, Surroundings, import};
 
 use crate::{Status, cli::Format, config::read_text, output::list};
 
+const EXAMPLES: &str = "Examples:
+  walpost import debezium connector.json --worker connect-distributed.properties > walpost.toml
+  walpost import debezium kafka-connector.yaml --worker kafka-connect.yaml --table shop.outbox";
+
 #[derive(Args)]
+#[command(after_help = EXAMPLES)]
 pub struct Arguments {
     #[command(subcommand)]
     from: Origin,
@@ -21,9 +26,7 @@ pub struct Arguments {
 #[derive(Subcommand)]
 enum Origin {
     /// Print the config that sends what a Debezium outbox connector sends, from its slot
-    #[command(after_help = "Examples:
-  walpost import debezium connector.json --worker connect-distributed.properties > walpost.toml
-  walpost import debezium kafka-connector.yaml --worker kafka-connect.yaml --table shop.outbox")]
+    #[command(after_help = EXAMPLES)]
     Debezium(Debezium),
 }
 
