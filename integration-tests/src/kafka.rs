@@ -124,12 +124,22 @@ impl Kafka {
     }
 
     pub fn create_topic(&self, name: &str, partitions: i32, config: &[(&str, &str)]) {
-        let topic = NewTopic {
+        self.create_topics(&[name.into()], partitions, config);
+    }
+
+    pub fn create_topics(&self, names: &[String], partitions: i32, config: &[(&str, &str)]) {
+        let topic = |name| NewTopic {
             config: config.to_vec(),
             ..NewTopic::new(name, partitions, TopicReplication::Fixed(-1))
         };
-        block_on(self.admin().create_topics(&[topic], &AdminOptions::new())).unwrap().remove(0).unwrap();
-        eventually("the topic exists", || self.topics().iter().any(|topic| topic == name));
+        let topics: Vec<_> = names.iter().map(|name| topic(name.as_str())).collect();
+        block_on(self.admin().create_topics(&topics, &AdminOptions::new()))
+            .unwrap()
+            .into_iter()
+            .for_each(|made| drop(made.unwrap()));
+        eventually("the topics exist", || {
+            self.topics().iter().filter(|topic| names.contains(topic)).count() == names.len()
+        });
     }
 
     /// Replaces all of the topic's own settings.
@@ -142,8 +152,16 @@ impl Kafka {
     }
 
     pub fn delete_topic(&self, name: &str) {
-        block_on(self.admin().delete_topics(&[name], &AdminOptions::new())).unwrap().remove(0).unwrap();
-        eventually("the topic is gone", || !self.topics().iter().any(|topic| topic == name));
+        self.delete_topics(&[name.into()]);
+    }
+
+    pub fn delete_topics(&self, names: &[String]) {
+        let borrowed: Vec<_> = names.iter().map(String::as_str).collect();
+        block_on(self.admin().delete_topics(&borrowed, &AdminOptions::new()))
+            .unwrap()
+            .into_iter()
+            .for_each(|gone| drop(gone.unwrap()));
+        eventually("the topics are gone", || !self.topics().iter().any(|topic| names.contains(topic)));
     }
 
     /// Drops a partition's records below `offset`, as retention would.

@@ -6,8 +6,10 @@ use std::{
     sync::{
         Arc, Condvar, Mutex,
         atomic::{AtomicBool, Ordering},
+        mpsc,
     },
     thread,
+    time::{Duration, Instant},
 };
 
 use crate::free_port;
@@ -39,6 +41,8 @@ struct State {
     /// Connections with a lower number carry nothing, and stay open.
     frozen_below: usize,
     connections: Vec<Option<[TcpStream; 2]>>,
+    /// Each piece is held this long, in each direction.
+    latency: Duration,
     tap: Option<Tap>,
     delayed: Vec<(TcpStream, Vec<u8>)>,
 }
@@ -76,6 +80,10 @@ impl Proxy {
 
     pub fn thaw(&self) {
         self.shared.change(|state| state.frozen_below = 0);
+    }
+
+    pub fn delay(&self, each_way: Duration) {
+        self.shared.change(|state| state.latency = each_way);
     }
 
     pub fn cut(&self) {
@@ -134,7 +142,16 @@ impl Shared {
         state.connections.push(Some([client, server]));
     }
 
-    fn carry(&self, number: usize, mut from: TcpStream, mut to: TcpStream, upstream: bool) {
+    fn carry(&self, number: usize, mut from: TcpStream, to: TcpStream, upstream: bool) {
+        // Pieces are on their way while later ones are read, as on a long link.
+        let (link, arriving) = mpsc::sync_channel::<(Instant, Vec<u8>)>(256);
+        let mut far_end = to.try_clone().unwrap();
+        let delivering = thread::spawn(move || {
+            arriving.iter().try_for_each(|(due, piece)| {
+                thread::sleep(due.saturating_duration_since(Instant::now()));
+                far_end.write_all(&piece)
+            })
+        });
         let mut buffer = vec![0; 64 << 10];
         loop {
             let length = from.read(&mut buffer).unwrap_or(0);
@@ -151,8 +168,11 @@ impl Shared {
                 state.connections[number] = None;
                 return state.delayed.push((to, piece.to_vec()));
             }
+            let due = Instant::now() + state.latency;
             drop(state);
-            if length == 0 || to.write_all(piece).is_err() {
+            if length == 0 || link.send((due, piece.to_vec())).is_err() {
+                drop(link);
+                delivering.join().ok();
                 to.shutdown(Shutdown::Both).ok();
                 return self.change(|state| state.connections[number] = None);
             }

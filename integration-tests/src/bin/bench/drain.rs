@@ -15,7 +15,7 @@ use crate::{
 };
 
 /// Events for each transaction, and events in all.
-pub const SHAPES: [(u64, u64); 2] = [(1, 1_000_000), (100, 2_000_000)];
+pub const SHAPES: [(u64, u64); 2] = [(1, 600_000), (100, 1_200_000)];
 
 pub type Contestant<'a> = (&'a str, Box<dyn Fn(&Backlog) -> Usage + 'a>);
 
@@ -58,12 +58,20 @@ pub fn race(backlog: &Backlog, per_transaction: u64, contestants: &[Contestant])
 impl Backlog {
     /// Times `walpost run --drain` from start to exit, and checks that every event came.
     pub fn relay(&self, flags: &[&str]) -> Usage {
+        self.relay_to(flags, |_| self.scene.topic(), self.events)
+    }
+
+    /// `topic` gives, for the slot's name, the topic that must gain `records`.
+    pub fn relay_to(&self, flags: &[&str], topic: impl Fn(&str) -> String, records: u64) -> Usage {
         self.with_slot(|slot| {
-            let scene = &self.scene;
+            let (scene, topic) = (&self.scene, topic(slot));
             let (usage, _) = timed(
                 scene.command(&["run", "--drain", "--slot", slot, "--publication", &scene.name]).args(flags),
             );
-            assert_eq!(scene.kafka.count(&scene.topic()), self.events);
+            assert_eq!(scene.kafka.count(&topic), records);
+            if topic != scene.topic() {
+                scene.kafka.empty(&topic);
+            }
             usage
         })
     }

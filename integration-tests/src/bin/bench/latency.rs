@@ -19,23 +19,25 @@ use crate::{
 
 pub const RATES: [u32; 3] = [20, 500, 5_000];
 pub const COLUMNS: &str = "Events/s | p50 | p99 | CPU (cores)";
-const SPAN: Duration = Duration::from_secs(10);
+pub const SPAN: Duration = Duration::from_secs(8);
 
 pub fn run(rig: &Rig) {
-    heading(&format!("Mode | {COLUMNS}"));
-    for mode in Mode::BOTH {
-        let scene = rig.scene(TABLE);
-        let relay = scene.relay(&mode.flags());
-        // The broker's path for small transactions needs its own warm-up.
-        Probe::at(&scene, 1_000, 2 * SPAN, relay.pid());
-        for rate in RATES {
-            println!(
-                "| {} | {rate} | {} |",
-                mode.flags()[1],
-                Probe::at(&scene, rate, SPAN, relay.pid()).cells()
-            );
-        }
-        relay.stop();
+    heading(&format!("Relay | {COLUMNS}"));
+    Mode::BOTH.into_iter().for_each(|mode| of_walpost(rig, mode));
+}
+
+pub fn of_walpost(rig: &Rig, mode: Mode) {
+    let scene = rig.scene(TABLE);
+    let relay = scene.relay(&mode.flags());
+    rows(&format!("walpost, {}", mode.flags()[1].replace('-', " ")), &scene, relay.pid(), &RATES);
+    relay.stop();
+}
+
+/// Warms up the path for small batches, in the broker and in process `relay`, and then prints a row for each rate.
+pub fn rows(name: &str, scene: &Scene, relay: u32, rates: &[u32]) {
+    Probe::at(scene, 2_000, 2 * SPAN, relay);
+    for &rate in rates {
+        println!("| {name} | {rate} | {} |", Probe::at(scene, rate, SPAN, relay).cells());
     }
 }
 
@@ -80,7 +82,7 @@ impl Probe {
     }
 }
 
-fn consumer_at_end(scene: &Scene) -> BaseConsumer {
+pub fn consumer_at_end(scene: &Scene) -> BaseConsumer {
     let (consumer, topic) = (scene.kafka.consumer("read_committed"), scene.topic());
     let mut assignment = TopicPartitionList::new();
     for partition in

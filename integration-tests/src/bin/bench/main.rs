@@ -1,26 +1,43 @@
 //! `bench [PART...]`: times the release binary against real servers. docs/performance.md has the method.
 
 mod drain;
+mod features;
 mod latency;
 mod measure;
+mod moments;
+mod peers;
+mod plot;
+mod poller;
+mod retained;
 mod rig;
 
 use rig::Rig;
 
 type Part = (&'static str, fn(&Rig));
 
-const PARTS: [Part; 2] = [("drain", drain::run), ("latency", latency::run)];
+/// All but the last run by default.
+const PARTS: [Part; 6] = [
+    ("drain", drain::run),
+    ("latency", latency::run),
+    ("moments", moments::run),
+    ("retained", retained::run),
+    ("features", features::run),
+    ("peers", peers::run),
+];
 
 fn main() {
-    let wanted: Vec<_> = std::env::args().skip(1).collect();
+    let mut wanted: Vec<_> = std::env::args().skip(1).collect();
+    match wanted.as_slice() {
+        [role, url, brokers, table] if role == poller::ROLE => poller::serve(url, brokers, table),
+        [] => wanted.extend(PARTS[..PARTS.len() - 1].iter().map(|(name, _)| name.to_string())),
+        _ => {}
+    }
     if let Some(unknown) = wanted.iter().find(|name| PARTS.iter().all(|(known, _)| known != name)) {
         eprintln!("there is no part {unknown}; there are: {}", PARTS.map(|(name, _)| name).join(" "));
         std::process::exit(2);
     }
     let rig = Rig::start();
-    for (name, part) in
-        PARTS.iter().filter(|(name, _)| wanted.is_empty() || wanted.iter().any(|wanted| wanted == name))
-    {
+    for (name, part) in PARTS.iter().filter(|(name, _)| wanted.iter().any(|wanted| wanted == name)) {
         println!("\n## {name}\n");
         part(&rig);
     }

@@ -56,6 +56,14 @@ pub struct Runs {
 impl Runs {
     pub const COLUMNS: &str = "Events/s (lowest-highest) | CPU an event | Peak memory";
 
+    pub fn one(events: u64, usage: Usage) -> Self {
+        Self { events, usages: vec![usage] }
+    }
+
+    pub fn seconds(&self) -> f64 {
+        self.events as f64 / self.rate(0.5)
+    }
+
     pub fn rate(&self, share: f64) -> f64 {
         percentile(self.usages.iter().map(|usage| self.events as f64 / usage.wall.as_secs_f64()), share)
     }
@@ -67,7 +75,8 @@ impl Runs {
     pub fn cells(&self) -> String {
         let memory = self.usages.iter().map(|usage| usage.peak_memory).max().unwrap() / 1_000_000;
         let [low, median, high] = [0.0, 0.5, 1.0].map(|share| grouped(self.rate(share)));
-        format!("{median} ({low}-{high}) | {:.1} us | {memory} MB", self.cpu_microseconds())
+        let spread = if self.usages.len() > 1 { format!(" ({low}-{high})") } else { String::new() };
+        format!("{median}{spread} | {:.1} us | {memory} MB", self.cpu_microseconds())
     }
 }
 

@@ -13,6 +13,8 @@ pub const EVENT: &str = "'order-' || n % 10007, jsonb_build_object('orderId', n,
     'currency', 'EUR', 'lines', jsonb_build_array(jsonb_build_object('sku', md5((n + 1)::text), 'quantity', n % 5 + 1),
     jsonb_build_object('sku', md5((n + 2)::text), 'quantity', n % 3 + 1)), 'note', md5((n + 3)::text))";
 
+pub const PARTITIONS: i32 = 6;
+
 pub struct Rig {
     pub postgres: Arc<Postgres>,
     pub kafka: Arc<Kafka>,
@@ -53,34 +55,38 @@ impl Rig {
 
     pub fn scene(&self, ddl: &str) -> Scene {
         let scene = Scene::on(self.postgres.clone(), self.kafka.clone(), ddl);
-        self.kafka.create_topic(&scene.topic(), 6, &[]);
+        self.kafka.create_topic(&scene.topic(), PARTITIONS, &[]);
         scene
+    }
+
+    /// Leaves the disk and the server with nothing left to do.
+    pub fn settle(&self) {
+        settle(&self.postgres);
     }
 
     /// `values` gives the key and the payload of event number `n`.
     pub fn backlog(&self, ddl: &str, events: u64, per_transaction: u64, values: &str) -> Backlog {
-        let insert = format!("INSERT INTO outbox (aggregateid, payload) SELECT {values}");
+        let insert = format!("INSERT INTO outbox (aggregateid, payload) SELECT {values} $EACH");
         Backlog::new(self.scene(ddl), events, per_transaction, &insert)
     }
 }
 
 impl Backlog {
-    /// `select` is a statement that writes one event for each `n`, up to its FROM.
-    pub fn new(scene: Scene, events: u64, per_transaction: u64, select: &str) -> Self {
+    /// `write` is PL/pgSQL that writes one event for each `n`, with `$EACH` in place of its FROM clause.
+    pub fn new(scene: Scene, events: u64, per_transaction: u64, write: &str) -> Self {
         scene
             .db
             .run(&format!("CREATE PUBLICATION {} FOR TABLE outbox WITH (publish = 'insert')", scene.name));
         scene.db.run("SELECT pg_create_logical_replication_slot(current_database(), 'pgoutput')");
         scene.db.run("SET synchronous_commit = off");
-        let each = format!(
-            "{select} FROM generate_series(batch * {per_transaction}, batch * {per_transaction} + {per_transaction} - 1) n"
-        );
+        let first = format!("batch * {per_transaction}");
+        let each = write
+            .replace("$EACH", &format!("FROM generate_series({first}, {first} + {per_transaction} - 1) n"));
         scene.db.run(&format!(
             "DO $do$ BEGIN FOR batch IN 0..{} LOOP {each}; COMMIT; END LOOP; END $do$",
             events / per_transaction - 1
         ));
-        scene.db.run("CHECKPOINT");
-        std::process::Command::new("sync").status().unwrap();
+        settle(&scene.postgres);
         Self { end: scene.db.text("SELECT pg_current_wal_lsn()"), scene, events, copies: Cell::new(0) }
     }
 
@@ -94,4 +100,9 @@ impl Backlog {
         scene.kafka.empty(&scene.topic());
         outcome
     }
+}
+
+fn settle(postgres: &Postgres) {
+    postgres.db("postgres").run("CHECKPOINT");
+    std::process::Command::new("sync").status().unwrap();
 }
