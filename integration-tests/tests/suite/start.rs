@@ -44,6 +44,41 @@ fn a_slot_that_exists_is_adopted_where_it_stands() {
 }
 
 #[test]
+fn a_slot_is_adopted_only_once_its_reader_has_gone() {
+    let scene = Scene::new(&format!("{OUTBOX}; CREATE PUBLICATION theirs FOR ALL TABLES"));
+    let mut reader = std::process::Command::new(scene.postgres.dir.join("bin/pg_recvlogical"));
+    reader
+        .args([
+            "-d",
+            &scene.url,
+            "-S",
+            &scene.name,
+            "--create-slot",
+            "-P",
+            "pgoutput",
+            "--start",
+            "-s",
+            "1",
+            "-F",
+            "1",
+            "-f",
+        ])
+        .arg(scratch("read"));
+    let reader = Process::spawn(reader.args(["-o", "proto_version=1", "-o", "publication_names=theirs"]));
+    eventually("it reads", || {
+        scene.db.holds("SELECT count(*) = 1 FROM pg_stat_activity WHERE query LIKE 'START_REP%' AND datname = current_database()")
+    });
+    let relay = scene.spawn(&["run", "--publication", "theirs"]).says("is being read by process");
+    scene.insert(1);
+    scene.caught_up();
+    reader.kill();
+    scene.insert(1);
+    scene.caught_up();
+    relay.stop();
+    assert_eq!(scene.ids(), [2]);
+}
+
+#[test]
 fn a_partitioned_outbox_is_read_through_its_root() {
     let scene = Scene::new(&format!(
         "{OUTBOX} PARTITION BY RANGE (id); CREATE TABLE early PARTITION OF outbox FOR VALUES FROM (0) TO (2)"
@@ -147,7 +182,7 @@ fn a_bad_config_is_refused_with_its_line_and_the_nearest_name() {
         ("[[outbox]]\nkey = '{a'", "line 2: in the template"),
         ("postgres = 'postgres://me:hunter2@db'", "line 1"),
         ("[postgres]\nurl = \"postgres://me:hunter2@db", "line 2"),
-        ("[postgres]\npassword = '${UNSET}'", "the variable UNSET"),
+        ("[kafka.properties]\n'client.id' = '${UNSET}'", "the variable UNSET"),
         ("[kafka]\nproperties = { acks = 1 }", "acks cannot be set so"),
         ("[kafka.properties]\nenable.idempotence = false", "enable.idempotence cannot be set so"),
         ("[kafka.properties]\n'sasl.pasword' = 'hunter2'", "no Kafka property sasl.pasword"),

@@ -116,6 +116,11 @@ pub async fn plan(relay: &Relay, desk: &mut Desk, stored: &Stored) -> Result<Pla
             .detail("a publication that is made after its slot cannot read what the slot holds")
             .help("name the slot's publication with --publication, or use another --slot"));
         }
+        // Its reader could still move it, past the checkpoint that we are about to store.
+        Start::Adopt(_) if let Some(pid) = seen.slot.as_ref().and_then(|slot| slot.active_pid) => {
+            return Err(Error::transient(format!("slot {} is being read by process {pid}", postgres.slot))
+                .help("stop that client, and walpost adopts the slot"));
+        }
         Start::Adopt(confirmed) => (checkpoint.idle, adopted) = (confirmed, true),
         Start::Resume(resumed) => checkpoint = *resumed,
     }

@@ -50,7 +50,11 @@ impl Config {
             Some(flag) => Some(flag.as_str().into()),
             None => section.url.as_ref().map(expand_secret).transpose()?,
         };
-        section.password = section.password.as_ref().map(expand_secret).transpose()?;
+        section.password = match section.password.as_ref().map(expand_secret).transpose() {
+            // The flag's URL may bring its own.
+            Err(_) if self.servers.postgres.is_some() => None,
+            password => password?,
+        };
         Postgres::new(&section)
     }
 
