@@ -72,6 +72,11 @@ pub enum Command {
 
     /// Print a walpost config for a Debezium connector
     Import(crate::commands::import::Arguments),
+    /// Consume topics into PostgreSQL, with exactly-once effect
+    Inbox(crate::commands::inbox::Arguments),
+
+    /// Coordinate sagas, or look at them
+    Saga(crate::commands::saga::Arguments),
 
     /// Show why a relay has stopped, and get it going again
     #[command(after_help = "Example:\n  walpost recover --config walpost.toml --accept-gap")]

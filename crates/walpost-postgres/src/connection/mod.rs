@@ -29,6 +29,9 @@ use walpost_core::{
 /// How long a statement that should be quick may take before its connection counts as lost.
 const PATIENCE: Duration = Duration::from_secs(15);
 const READ_BLOCK: usize = 256 << 10;
+/// The protocol's codes for the format of a value.
+const TEXT: i16 = 0;
+const BINARY: i16 = 1;
 /// A frame's tag and length.
 pub(crate) const FRAME_HEADER: usize = 5;
 
@@ -60,19 +63,57 @@ impl Connection {
 
     /// Runs quick statements, of which the last gives one JSON value.
     pub async fn json<T: DeserializeOwned>(&mut self, sql: &str) -> Result<T> {
-        let json = self.query(sql).await?.into_iter().next().flatten();
-        serde_json::from_str(json.as_deref().unwrap_or("null")).map_err(|error| {
-            Error::config(format!("PostgreSQL gave an answer that walpost cannot read: {error}"))
-        })
+        from_json(self.query(sql).await?)
     }
 
-    pub(crate) async fn send_query(&mut self, sql: &str) -> Result<()> {
+    /// Reads what was started to its end, and returns the JSON value in its last row.
+    pub async fn last_json<T: DeserializeOwned>(&mut self) -> Result<T> {
+        from_json(self.last_row().await?)
+    }
+
+    /// Starts statements. Read them to their end with [`Self::last_row`] or [`Self::last_json`].
+    pub async fn send_query(&mut self, sql: &str) -> Result<()> {
         write_query(&mut self.io, sql).await.map_err(lost)
     }
 
     /// Starts exactly one statement, with parameters as text. Read it to its end with
     /// [`Self::next_row`] or [`Self::last_row`].
     pub async fn start(&mut self, sql: &str, parameters: &[Option<&[u8]>]) -> Result<()> {
+        self.start_in(TEXT, sql, parameters).await
+    }
+
+    /// As [`Self::start`], with parameters in their types' binary formats. Rows still come as text.
+    pub async fn start_binary(&mut self, sql: &str, parameters: &[Option<&[u8]>]) -> Result<()> {
+        self.start_in(BINARY, sql, parameters).await
+    }
+
+    /// Runs a `COPY ... FROM STDIN` with all its data.
+    pub async fn copy_in(&mut self, sql: &str, data: &[u8]) -> Result<()> {
+        // The data need not wait for the server's consent: after a refusal it is ignored.
+        self.send_query(sql).await?;
+        let (mut reader, mut writer) = tokio::io::split(&mut self.io);
+        let write = async {
+            for block in data.chunks(READ_BLOCK) {
+                let [a, b, c, d] = (block.len() as u32 + 4).to_be_bytes();
+                writer.write_all(&[b'd', a, b, c, d]).await?;
+                writer.write_all(block).await?;
+            }
+            writer.write_all(b"c\0\0\0\x04").await?;
+            writer.flush().await
+        };
+        // A server whose triggers raise warnings stops reading unless they are read.
+        let read = async {
+            while reader.read_buf(&mut self.buffer).await? > 0 {}
+            Err(io::ErrorKind::UnexpectedEof.into())
+        };
+        tokio::select! {
+            outcome = write => outcome.map_err(lost)?,
+            outcome = read => outcome.map_err(|error: io::Error| lost(error))?,
+        }
+        self.finish().await
+    }
+
+    async fn start_in(&mut self, format: i16, sql: &str, parameters: &[Option<&[u8]>]) -> Result<()> {
         let mut out = BytesMut::new();
         let put = |value: &Option<&[u8]>, out: &mut BytesMut| {
             out.extend_from_slice(value.unwrap_or_default());
@@ -80,7 +121,7 @@ impl Connection {
         };
         let unsendable = || Error::config("a statement holds a NUL or is too large");
         frontend::parse("", sql, [], &mut out).map_err(|_| unsendable())?;
-        frontend::bind("", "", [], parameters, put, [], &mut out).map_err(|_| unsendable())?;
+        frontend::bind("", "", [format], parameters, put, [], &mut out).map_err(|_| unsendable())?;
         frontend::execute("", 0, &mut out).map_err(|_| unsendable())?;
         frontend::sync(&mut out);
         self.write(&out).await
@@ -165,6 +206,13 @@ impl Connection {
             _ => Ok(room(&self.buffer) > 0),
         }
     }
+}
+
+fn from_json<T: DeserializeOwned>(row: Vec<Option<String>>) -> Result<T> {
+    let json = row.into_iter().next().flatten();
+    serde_json::from_str(json.as_deref().unwrap_or("null")).map_err(|error| {
+        Error::config(format!("PostgreSQL gave an answer that walpost cannot read: {error}"))
+    })
 }
 
 /// The whole length of the frame that `bytes` starts with, once its header is there.

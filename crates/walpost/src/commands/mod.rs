@@ -3,10 +3,12 @@
 mod completions;
 mod dead_letters;
 pub mod import;
+pub mod inbox;
 mod init;
 mod inspect;
 mod recover;
 mod repair;
+pub mod saga;
 
 use tokio_util::sync::CancellationToken;
 use walpost_core::{Error, ErrorKind, Result, outbox::Backfill};
@@ -31,6 +33,8 @@ pub async fn run(command: Command, stop: &CancellationToken) -> Result<Status> {
         Command::Replay(arguments) => repair::replay(arguments, stop).await,
         Command::DeadLetters(arguments) => dead_letters::run(arguments, stop).await,
         Command::Import(arguments) => import::run(arguments, stop).await,
+        Command::Inbox(arguments) => inbox::run(arguments, stop).await,
+        Command::Saga(arguments) => saga::run(arguments, stop).await,
         Command::Recover(arguments) => recover::recover(arguments, stop).await,
         Command::Teardown(arguments) => recover::teardown(arguments, stop).await,
         Command::Completions { kind } => {

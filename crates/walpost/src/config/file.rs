@@ -17,6 +17,8 @@ pub struct File {
     pub kafka: KafkaConfig,
     pub outbox: Vec<OutboxConfig>,
     pub debezium: Option<walpost_debezium::DebeziumConfig>,
+    pub inbox: Vec<walpost_inbox::InboxConfig>,
+    pub saga: Vec<walpost_saga::SagaConfig>,
 }
 
 impl File {

@@ -1,0 +1,191 @@
+//! One session: a member of the group with its connections. Any fault ends it, and the next one
+//! starts from the offsets in PostgreSQL.
+
+use std::{
+    collections::HashMap,
+    convert::Infallible,
+    sync::{Arc, atomic::Ordering::Relaxed},
+    time::{Duration, Instant},
+};
+
+use tokio::time::sleep;
+use tokio_util::sync::CancellationToken;
+use tracing::{info, warn};
+use walpost_core::{Error, Result};
+use walpost_kafka::Cluster;
+use walpost_postgres::{Connection, Primary};
+use walpost_relay::Until;
+
+use crate::{
+    Handler, Inbox, Settings,
+    feed::Feed,
+    metrics::Meters,
+    record::Lane,
+    store::{self, offsets, seen},
+    writer::Writer,
+};
+
+const CHORES_EVERY: Duration = Duration::from_secs(2);
+
+struct Session<'a> {
+    settings: &'a Settings,
+    meters: &'a Meters,
+    cluster: Cluster,
+    feed: Feed,
+}
+
+/// The end of each partition.
+type Ends<'a> = HashMap<(&'a str, i32), i64>;
+
+pub async fn run(
+    inbox: &Inbox,
+    handler: &mut impl Handler,
+    until: Until,
+    stop: &CancellationToken,
+) -> Result<()> {
+    let (settings, meters) = (&inbox.settings, &inbox.metrics.of(&inbox.settings.group));
+    let open = async {
+        let kafka = (inbox.kafka)()?;
+        let (primary, mut connection) = Primary::find(&(inbox.postgres)()?).await?;
+        let mut spare = primary.connect().await?;
+        handler.prepare(&mut connection).await?;
+        store::SCHEMA.install(&mut spare).await?;
+        let cluster = Cluster::connect(&kafka).await?;
+        Ok::<_, Error>((
+            Session { settings, meters, cluster, feed: Feed::join(&kafka, settings)? },
+            connection,
+            spare,
+        ))
+    };
+    let Some((session, connection, spare)) = stop.run_until_cancelled(open).await.transpose()? else {
+        return Ok(());
+    };
+    let pid = connection.pid;
+    // A transaction that is cut short is rolled back, offsets and all.
+    let outcome = tokio::select! {
+        outcome = session.consume(Writer::new(connection, handler, settings, meters), until) => outcome,
+        Err(error) = session.chores(spare, pid) => Err(error),
+        () = stop.cancelled() => Ok(()),
+    };
+    meters.connected.set(0);
+    meters.partitions.set(0);
+    session.feed.leave().await;
+    outcome
+}
+
+impl<'a> Session<'a> {
+    async fn consume(&self, mut writer: Writer<'_, impl Handler>, until: Until) -> Result<()> {
+        let ends = self.survey(&mut writer.connection).await?;
+        info!("consuming {} as group {}", self.settings.topics.join(", "), self.settings.group);
+        self.meters.connected.set(1);
+        let mut entries = Vec::new();
+        loop {
+            // The next batch is gathered while this one is written.
+            let (written, polled) = tokio::join!(writer.write(entries), self.feed.poll());
+            entries = written.and(polled)?;
+            if let Some(offered) = self.feed.offered() {
+                // One partition must not be in a batch under two assignments.
+                writer.write(std::mem::take(&mut entries)).await?;
+                self.feed.accept(self.claim(&mut writer.connection, &offered).await?)?;
+            }
+            if until == Until::Drained && self.is_drained(&mut writer, &ends).await? {
+                return writer.stops.pop().map_or(Ok(()), |stop| Err(stop.error));
+            }
+        }
+    }
+
+    /// Holds the stored offsets against the topics, whichever copy will get them.
+    async fn survey(&self, connection: &mut Connection) -> Result<Ends<'a>> {
+        let (group, mut ends) = (&self.settings.group, Ends::new());
+        let stored = offsets::all(connection, group).await?;
+        for topic in &self.settings.topics {
+            let Some(partitions) = self.cluster.partitions(topic).await? else {
+                warn!("topic {topic} does not exist yet");
+                continue;
+            };
+            let id = self.topic_id(topic).await?;
+            stored
+                .iter()
+                .filter(|row| row.topic == *topic)
+                .try_for_each(|row| row.require_topic(group, &id))?;
+            for partition in 0..partitions {
+                ends.insert((topic, partition), self.cluster.extent(topic, partition).await?.end);
+            }
+        }
+        Ok(ends)
+    }
+
+    async fn claim(&self, connection: &mut Connection, offered: &[(String, i32)]) -> Result<Vec<Arc<Lane>>> {
+        let (group, mut lanes) = (&self.settings.group, Vec::new());
+        for of_one_topic in offered.chunk_by(|a, b| a.0 == b.0) {
+            let id = self.topic_id(&of_one_topic[0].0).await?;
+            for (topic, partition) in of_one_topic {
+                // Another copy may still be at work, so the start is read before the offset, and
+                // the end after it.
+                let start = self.cluster.extent(topic, *partition).await?.start;
+                let stored = offsets::claim(connection, group, (topic, *partition), &id, start).await?;
+                stored.require_topic(group, &id)?;
+                stored.require_within(group, start..self.cluster.extent(topic, *partition).await?.end)?;
+                lanes.push(stored.into_lane(group));
+            }
+        }
+        if !lanes.is_empty() {
+            info!("group {group} assigned {} more partition(s) to this copy", lanes.len());
+        }
+        Ok(lanes)
+    }
+
+    async fn topic_id(&self, topic: &str) -> Result<String> {
+        self.feed.topic_id(topic).await?.ok_or_else(|| Error::transient(format!("topic {topic} has gone")))
+    }
+
+    /// Whether each partition is stopped here, or applied up to its end by whichever copy.
+    async fn is_drained(&self, writer: &mut Writer<'_, impl Handler>, ends: &Ends<'_>) -> Result<bool> {
+        let mut open = ends.clone();
+        for stored in offsets::all(&mut writer.connection, &self.settings.group).await? {
+            open.retain(|key, end| {
+                *key != (stored.topic.as_str(), stored.partition) || stored.next_offset < *end
+            });
+        }
+        let stopped = |key: &(&str, i32)| {
+            writer.stops.iter().any(|stop| (&*stop.lane.topic, stop.lane.partition) == *key)
+        };
+        Ok(open.keys().all(stopped))
+    }
+
+    /// All that must go on while the session `writer` waits or works.
+    async fn chores(&self, mut connection: Connection, writer: i32) -> Result<Infallible> {
+        let sweep_every = (self.settings.id_retention / 4).min(Duration::from_secs(6 * 60 * 60));
+        let (mut swept, mut page, mut shown) = (Instant::now(), Some(0), 0);
+        loop {
+            let pause = sleep(CHORES_EVERY);
+            let mut lanes = self.feed.lanes();
+            self.meters.partitions.set(lanes.len() as i64);
+            self.meters.lag.set(self.feed.lag());
+            let progress = lanes.iter().map(|lane| lane.applied.load(Relaxed)).sum();
+            if std::mem::replace(&mut shown, progress) != progress {
+                self.feed.show_progress();
+            }
+            // librdkafka would go on in a new topic of the same name, at the old one's offset.
+            lanes.sort_by(|a, b| a.topic.cmp(&b.topic));
+            lanes.dedup_by(|a, b| a.topic == b.topic && a.topic_id == b.topic_id);
+            for lane in lanes {
+                if self.topic_id(&lane.topic).await? != lane.topic_id {
+                    return Err(Error::transient(format!("topic {} has changed its id", lane.topic)));
+                }
+            }
+            if offsets::evict_frozen(&mut connection, writer).await? {
+                warn!("ended the transaction of a copy that had frozen in it");
+            }
+            if page.is_none() && swept.elapsed() > sweep_every {
+                (swept, page) = (Instant::now(), Some(0));
+            }
+            // A twentieth of the time at most, so that a long sweep does not weigh on the server.
+            let start = Instant::now();
+            while let Some(at) = page.filter(|_| start.elapsed() < CHORES_EVERY / 20) {
+                page = seen::sweep(&mut connection, at).await?;
+            }
+            pause.await;
+        }
+    }
+}

@@ -1,0 +1,90 @@
+//! Reads a participant's reply. Commands are put together in SQL, where the saga's input is.
+
+use std::{fmt, str::FromStr};
+
+use serde::{Deserialize, Serialize};
+use serde_json::value::RawValue;
+use walpost_core::{Error, Origin, Result};
+
+use crate::machine::{Action, Outcome};
+
+const LARGEST_RESULT: usize = 16 << 10;
+const LONGEST_REASON: usize = 500;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(into = "String", try_from = "String")]
+pub struct SagaId(u128);
+
+#[derive(Deserialize)]
+pub struct Reply<'a> {
+    version: u32,
+    pub saga: SagaId,
+    pub step: String,
+    pub action: Action,
+    pub attempt: u32,
+    pub outcome: Outcome,
+    #[serde(borrow)]
+    pub data: Option<&'a RawValue>,
+    pub reason: Option<String>,
+}
+
+impl<'a> Reply<'a> {
+    /// Fails as the server does on bad data, so that the inbox sets the record aside.
+    pub fn parse(value: Option<&'a [u8]>) -> Result<Self> {
+        let bad = |why: &dyn fmt::Display| Error {
+            origin: Some(Box::new(Origin { sqlstate: "22023".into(), routine: String::new() })),
+            ..Error::config(format!("the record is not a saga reply: {why}").replace('\0', " "))
+        };
+        let mut reply: Self =
+            serde_json::from_slice(value.unwrap_or_default()).map_err(|error| bad(&error))?;
+        if reply.version != 1 {
+            return Err(bad(&"its version is not 1"));
+        }
+        if reply.data.is_some_and(|data| data.get().len() > LARGEST_RESULT) {
+            return Err(bad(&"its data has more than 16 KiB"));
+        }
+        reply.reason =
+            reply.reason.map(|reason| reason.chars().take(LONGEST_REASON).filter(|c| *c != '\0').collect());
+        Ok(reply)
+    }
+}
+
+impl SagaId {
+    pub(crate) fn bytes(self) -> [u8; 16] {
+        self.0.to_be_bytes()
+    }
+}
+
+impl FromStr for SagaId {
+    type Err = &'static str;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        let digits =
+            Some(text.replace('-', "")).filter(|digits| digits.len() == 32 && !digits.starts_with('+'));
+        digits
+            .and_then(|digits| u128::from_str_radix(&digits, 16).ok())
+            .map(Self)
+            .ok_or("a saga's id is a UUID")
+    }
+}
+
+impl fmt::Display for SagaId {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        let hex = format!("{:032x}", self.0);
+        f.write_str(&[0..8, 8..12, 12..16, 16..20, 20..32].map(|group| &hex[group]).join("-"))
+    }
+}
+
+impl TryFrom<String> for SagaId {
+    type Error = &'static str;
+
+    fn try_from(text: String) -> Result<Self, Self::Error> {
+        text.parse()
+    }
+}
+
+impl From<SagaId> for String {
+    fn from(id: SagaId) -> Self {
+        id.to_string()
+    }
+}
