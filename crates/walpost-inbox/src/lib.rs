@@ -4,6 +4,7 @@
 //! `writer` hands them to a [`Handler`] in the transaction that stores their offsets and event ids.
 //! The group only shares the work: `store::offsets` alone decides what is applied.
 
+mod check;
 mod config;
 mod feed;
 mod handler;
@@ -11,30 +12,46 @@ mod metrics;
 mod record;
 mod session;
 mod store;
+mod watch;
 mod writer;
 
 pub use config::{InboxConfig, Settings, Target};
 pub use handler::{Function, Handler, Table, restore_settings};
-pub use metrics::Metrics;
 pub use record::Record;
 pub use store::{binary::Array, schema::Schema};
 use tokio_util::sync::CancellationToken;
 use walpost_core::Result;
 use walpost_kafka::Kafka;
 use walpost_postgres::Postgres;
-use walpost_relay::{Dial, Until, retrying};
+use walpost_relay::{Dial, Relay, Until};
+pub use watch::{Part, Watch};
 
 pub struct Inbox {
-    pub postgres: Dial<Postgres>,
-    pub kafka: Dial<Kafka>,
-    pub settings: Settings,
-    pub metrics: Metrics,
+    postgres: Dial<Postgres>,
+    kafka: Dial<Kafka>,
+    settings: Settings,
 }
 
 impl Inbox {
+    /// On the servers of `relay`.
+    pub fn beside(relay: &Relay, settings: Settings) -> Self {
+        Self { postgres: relay.postgres.clone(), kafka: relay.kafka.clone(), settings }
+    }
+
     /// Consumes until `stop` is cancelled or, with [`Until::Drained`], until it has caught up.
-    pub async fn run(&self, mut handler: impl Handler, until: Until, stop: &CancellationToken) -> Result<()> {
-        let outcome = retrying(stop, async |_| session::run(self, &mut handler, until, stop).await).await;
-        outcome.map(drop).map_err(|error| error.context(format!("inbox {}", self.settings.group)))
+    pub async fn run(
+        &self,
+        mut handler: impl Handler,
+        until: Until,
+        watch: &Watch,
+        stop: &CancellationToken,
+    ) -> Result<()> {
+        let (group, part) = (&self.settings.group, watch.part());
+        let meters = watch.metrics.of(group);
+        let attempt = async || {
+            let outcome = session::run(self, &mut handler, until, (part, &meters), stop).await;
+            outcome.map_err(|error| error.context(format!("inbox {group}")))
+        };
+        part.supervise(stop, attempt).await
     }
 }

@@ -1,30 +1,28 @@
 //! What the inboxes count, by group.
 
-use prometheus_client::{
-    metrics::{counter::Counter, family::Family, gauge::Gauge},
-    registry::Registry,
-};
+use prometheus_client::metrics::{counter::Counter, family::Family, gauge::Gauge};
+use walpost_relay::{Monitor, monitor::Unit};
 
 type ByGroup<Metric> = Family<[(&'static str, String); 1], Metric>;
 
 /// Declares each metric once, for all groups and for one.
 macro_rules! metrics {
     ($($field:ident: $kind:ty, $name:literal, $help:literal;)*) => {
-        #[derive(Clone, Default)]
         pub struct Metrics {
+            monitor: Monitor,
             $($field: ByGroup<$kind>,)*
         }
 
-        pub(crate) struct Meters {
+        pub struct Meters {
             $(pub $field: $kind,)*
         }
 
         impl Metrics {
-            pub fn register(&self, registry: &mut Registry) {
-                $(registry.register($name, $help, self.$field.clone());)*
+            pub fn new(monitor: &Monitor) -> Self {
+                Self { monitor: monitor.clone(), $($field: monitor.register($name, $help, ByGroup::<$kind>::default()),)* }
             }
 
-            pub(crate) fn of(&self, group: &str) -> Meters {
+            fn meters(&self, group: &str) -> Meters {
                 let labels = [("group", group.replace(['"', '\\'], "_"))];
                 Meters { $($field: self.$field.get_or_create_owned(&labels),)* }
             }
@@ -41,4 +39,17 @@ metrics! {
     partitions: Gauge, "inbox_partitions", "Partitions assigned to this copy";
     stopped: Gauge, "inbox_stopped_partitions", "Partitions that wait behind a bad record";
     lag: Gauge, "inbox_lag_offsets", "Offsets not yet applied in this copy's partitions";
+}
+
+impl Metrics {
+    /// One group's metrics. Call it once for each.
+    pub fn of(&self, group: &str) -> Meters {
+        let meters = self.meters(group);
+        let (applied, lag) = (meters.applied.clone(), meters.lag.clone());
+        // A chart lasts as long as the process, and so may its title.
+        let title = |what: &str| &*format!("{what}, group {group}").leak();
+        self.monitor.chart(title("Records applied"), Unit::PerSecond, move || Some(applied.get() as f64));
+        self.monitor.chart(title("Lag in offsets"), Unit::Count, move || Some(lag.get() as f64));
+        meters
+    }
 }

@@ -17,7 +17,7 @@ use walpost_postgres::{Connection, Primary};
 use walpost_relay::Until;
 
 use crate::{
-    Handler, Inbox, Settings,
+    Handler, Inbox, Part, Settings,
     feed::Feed,
     metrics::Meters,
     record::Lane,
@@ -29,6 +29,7 @@ const CHORES_EVERY: Duration = Duration::from_secs(2);
 
 struct Session<'a> {
     settings: &'a Settings,
+    part: Part<'a>,
     meters: &'a Meters,
     cluster: Cluster,
     feed: Feed,
@@ -41,9 +42,10 @@ pub async fn run(
     inbox: &Inbox,
     handler: &mut impl Handler,
     until: Until,
+    (part, meters): (Part<'_>, &Meters),
     stop: &CancellationToken,
 ) -> Result<()> {
-    let (settings, meters) = (&inbox.settings, &inbox.metrics.of(&inbox.settings.group));
+    let settings = &inbox.settings;
     let open = async {
         let kafka = (inbox.kafka)()?;
         let (primary, mut connection) = Primary::find(&(inbox.postgres)()?).await?;
@@ -52,7 +54,7 @@ pub async fn run(
         store::SCHEMA.install(&mut spare).await?;
         let cluster = Cluster::connect(&kafka).await?;
         Ok::<_, Error>((
-            Session { settings, meters, cluster, feed: Feed::join(&kafka, settings)? },
+            Session { settings, part, meters, cluster, feed: Feed::new(&kafka, settings)? },
             connection,
             spare,
         ))
@@ -76,9 +78,10 @@ pub async fn run(
 impl<'a> Session<'a> {
     async fn consume(&self, mut writer: Writer<'_, impl Handler>, until: Until) -> Result<()> {
         let ends = self.survey(&mut writer.connection).await?;
+        self.feed.join()?;
         info!("consuming {} as group {}", self.settings.topics.join(", "), self.settings.group);
         self.meters.connected.set(1);
-        let mut entries = Vec::new();
+        let (mut entries, mut joined) = (Vec::new(), ends.is_empty());
         loop {
             // The next batch is gathered while this one is written.
             let (written, polled) = tokio::join!(writer.write(entries), self.feed.poll());
@@ -87,6 +90,11 @@ impl<'a> Session<'a> {
                 // One partition must not be in a batch under two assignments.
                 writer.write(std::mem::take(&mut entries)).await?;
                 self.feed.accept(self.claim(&mut writer.connection, &offered).await?)?;
+                joined = true;
+            }
+            // Only a copy that the group has taken in knows that it has nothing to do.
+            if joined && writer.stops.is_empty() {
+                self.part.progress();
             }
             if until == Until::Drained && self.is_drained(&mut writer, &ends).await? {
                 return writer.stops.pop().map_or(Ok(()), |stop| Err(stop.error));

@@ -222,7 +222,7 @@ impl<'a, H: Handler> Writer<'a, H> {
 
     fn stop_error(&self, entry: &Entry, error: &Error) -> Error {
         Error::halt(format!("{}, so that partition is stopped", self.refusal(entry, error)))
-            .detail("the reason is in: SELECT * FROM walpost.inbox_offsets WHERE error IS NOT NULL")
+            .detail(offsets::WHERE_THE_REASON_IS)
             .help(r#"mend the table or the function, or set on_bad_event = "dead-letter""#)
     }
 }

@@ -2,7 +2,6 @@
 
 use std::{
     collections::{BTreeSet, HashMap},
-    convert::Infallible,
     time::{Duration, Instant},
 };
 
@@ -10,16 +9,18 @@ use tokio::time::sleep;
 use tokio_util::sync::CancellationToken;
 use tracing::{debug, error, info};
 use walpost_core::{Error, Result, outbox::OnBadEvent};
-use walpost_inbox::{Handler, Inbox, Record, Settings};
+use walpost_inbox::{Handler, Inbox, Part, Record, Settings, Watch};
 use walpost_kafka::{Cluster, Kafka};
 use walpost_postgres::{Connection, Primary};
-use walpost_relay::{Relay, Until, retrying};
+use walpost_relay::{Relay, Until, operate::Checklist, retrying};
 
 use crate::{
-    Definition, Metrics,
+    Definition,
     machine::Event,
     message::Reply,
-    operate, outbox,
+    metrics::Metrics,
+    operate::{Count, census},
+    outbox,
     store::{self, Pick, Saga, Store},
 };
 
@@ -34,8 +35,6 @@ pub struct Coordinator {
     /// [`outbox::relay`], which the caller runs beside this.
     pub relay: Relay,
     pub definitions: Vec<Definition>,
-    pub metrics: Metrics,
-    pub inbox_metrics: walpost_inbox::Metrics,
 }
 
 /// `kafka` is the saga relay's.
@@ -53,14 +52,14 @@ impl Coordinator {
     }
 
     /// The topics that commands go to.
-    pub fn topics(&self, kafka: &Kafka) -> Result<BTreeSet<&String>> {
+    fn topics(&self, kafka: &Kafka) -> Result<BTreeSet<&String>> {
         let admitted = |topic| kafka.admits(String::as_str(topic)).map(|()| topic).map_err(Error::config);
         self.definitions.iter().flat_map(Definition::topics).map(admitted).collect()
     }
 
     /// Coordinates until `stop` is cancelled.
-    pub async fn run(&self, stop: &CancellationToken) -> Result<()> {
-        let kafka = (self.relay.kafka)()?;
+    pub async fn run(&self, watch: &Watch, stop: &CancellationToken) -> Result<()> {
+        let (kafka, clock, metrics) = ((self.relay.kafka)()?, watch.part(), &Metrics::new(&watch.monitor));
         let reply_to = reply_topic(&kafka);
         let mut topics = self.topics(&kafka)?;
         topics.insert(&reply_to);
@@ -74,8 +73,48 @@ impl Coordinator {
         });
         stop.run_until_cancelled(create_topics).await.transpose()?;
 
+        let (inbox, replies) = self.replies(&kafka, metrics);
+        tokio::select! {
+            outcome = inbox.run(replies, Until::Stopped, watch, stop) => outcome,
+            Err(error) = clock.supervise(stop, async || self.keep_time(&reply_to, clock, metrics).await) => Err(error),
+        }
+    }
+
+    /// Tests what a coordinator needs beside its relay, and changes nothing.
+    pub async fn check(&self, list: &mut Checklist) {
+        let Some(kafka) = list.require("saga", (self.relay.kafka)()) else { return };
+        if list.require("saga", self.topics(&kafka)).is_some() {
+            self.definitions
+                .iter()
+                .for_each(|saga| list.ok("saga", format!("the steps of saga {} make sense", saga.name)));
+        }
+        let metrics = Metrics::new(&Default::default());
+        let (inbox, replies) = self.replies(&kafka, &metrics);
+        inbox.check(replies, list).await;
+        let census = async {
+            let (_, mut connection) = Primary::find(&(self.relay.postgres)()?).await?;
+            if store::SCHEMA.check(&mut connection).await? {
+                census(&mut connection).await
+            } else {
+                Ok(Vec::new())
+            }
+        };
+        for Count { name, status, sagas, .. } in list.require("saga", census.await).unwrap_or_default() {
+            if status == "stuck" && sagas > 0 {
+                list.warn(
+                    "saga",
+                    Error::config(format!("saga {name} is stuck {sagas} time(s)"))
+                        .help("see `walpost saga list --status stuck`"),
+                );
+            }
+        }
+    }
+
+    fn replies<'a>(&self, kafka: &Kafka, metrics: &'a Metrics) -> (Inbox, Replies<'a>) {
+        let replies =
+            Replies { store: Store::new(&reply_topic(kafka)), metrics, heard: Vec::new(), ignored: 0 };
         let settings = Settings {
-            topics: vec![reply_to.clone()],
+            topics: vec![reply_topic(kafka)],
             group: kafka.name.scoped("coordinator"),
             // The machine ignores a repeated reply.
             id_header: String::new(),
@@ -83,18 +122,11 @@ impl Coordinator {
             batch: BATCH,
             on_bad_event: OnBadEvent::DeadLetter,
         };
-        let Relay { postgres, kafka, .. } = self.relay.clone();
-        let inbox = Inbox { postgres, kafka, settings, metrics: self.inbox_metrics.clone() };
-        let replies =
-            Replies { store: Store::new(&reply_to), metrics: &self.metrics, heard: Vec::new(), ignored: 0 };
-        tokio::select! {
-            outcome = inbox.run(replies, Until::Stopped, stop) => outcome,
-            Err(error) = retrying(stop, async |_| self.keep_time(&reply_to).await) => Err(error),
-        }
+        (Inbox::beside(&self.relay, settings), replies)
     }
 
     /// Starts new sagas, ends pauses and times steps out.
-    async fn keep_time(&self, reply_to: &str) -> Result<Infallible> {
+    async fn keep_time(&self, reply_to: &str, part: Part<'_>, metrics: &Metrics) -> Result<()> {
         let (_, mut connection) = Primary::find(&(self.relay.postgres)()?).await?;
         // A coordinator that freezes must not keep its sagas from the others.
         connection
@@ -108,9 +140,10 @@ impl Coordinator {
             sagas.retain_mut(|saga| saga.handle(Event::Due, None).is_ok());
             store.save(&mut connection, &sagas).await?;
             connection.query_patiently("COMMIT").await?;
-            report(&sagas, &self.metrics);
+            report(&sagas, metrics);
+            part.progress();
             if counted.is_none_or(|at| at.elapsed() > COUNT_EVERY) {
-                self.metrics.show(operate::census(&mut connection).await?);
+                metrics.refresh(&mut connection).await?;
                 counted = Some(Instant::now());
             }
             if sagas.len() < BATCH {

@@ -18,5 +18,4 @@ mod store;
 pub use config::{Definition, SagaConfig};
 pub use coordinator::Coordinator;
 pub use message::SagaId;
-pub use metrics::Metrics;
 pub use participant::Participant;

@@ -1,40 +1,72 @@
-//! What the coordinator counts.
+//! What the coordinator shows: its metrics, and the sagas on the status page.
 
-use prometheus_client::{
-    metrics::{counter::Counter, family::Family, gauge::Gauge},
-    registry::Registry,
-};
+use prometheus_client::metrics::{counter::Counter, family::Family, gauge::Gauge};
+use walpost_core::Result;
+use walpost_postgres::Connection;
+use walpost_relay::{Monitor, monitor::Panel};
 
-use crate::operate::Count;
+use crate::operate::{self, Count, Summary};
+
+const STUCK_SHOWN: u32 = 20;
 
 type Labels = [(&'static str, String); 2];
 
-#[derive(Clone, Default)]
 pub struct Metrics {
+    monitor: Monitor,
     open: Family<Labels, Gauge>,
     ended: Family<Labels, Counter>,
-    pub(crate) ignored_replies: Counter,
+    pub ignored_replies: Counter,
 }
 
 impl Metrics {
-    pub fn register(&self, registry: &mut Registry) {
-        registry.register("sagas_open", "Sagas in flight in the database", self.open.clone());
-        registry.register("sagas_ended", "Sagas that this coordinator has ended", self.ended.clone());
-        registry.register(
-            "saga_ignored_replies",
-            "Late, repeated and unknown replies",
-            self.ignored_replies.clone(),
-        );
+    pub fn new(monitor: &Monitor) -> Self {
+        Self {
+            open: monitor.register("sagas_open", "Sagas in flight in the database", Family::default()),
+            ended: monitor.register(
+                "sagas_ended",
+                "Sagas that this coordinator has ended",
+                Family::default(),
+            ),
+            ignored_replies: monitor.register(
+                "saga_ignored_replies",
+                "Late, repeated and unknown replies",
+                Counter::default(),
+            ),
+            monitor: monitor.clone(),
+        }
     }
 
-    pub(crate) fn count_ended(&self, name: &str, status: &str) {
+    pub fn count_ended(&self, name: &str, status: &str) {
         self.ended.get_or_create(&labels(name, status)).inc();
     }
 
-    pub(crate) fn show(&self, census: Vec<Count>) {
-        for Count { name, status, sagas, .. } in &census {
+    /// Looks at the sagas in flight.
+    pub async fn refresh(&self, connection: &mut Connection) -> Result<()> {
+        let census = operate::census(connection).await?;
+        let row = |Count { name, status, sagas, oldest }: &Count| {
             self.open.get_or_create(&labels(name, status)).set(*sagas);
-        }
+            vec![
+                name.clone(),
+                status.clone(),
+                sagas.to_string(),
+                oldest.map(|at| format!("{at:.0}")).unwrap_or_default(),
+            ]
+        };
+        let columns = vec!["Saga", "Status", "Count", "Oldest began"];
+        self.monitor.panel("Sagas in flight", Panel { columns, rows: census.iter().map(row).collect() });
+
+        let any_stuck = census.iter().any(|count| count.status == "stuck" && count.sagas > 0);
+        let stuck = if any_stuck {
+            operate::newest(connection, Some("stuck"), STUCK_SHOWN).await?
+        } else {
+            Vec::new()
+        };
+        let row = |Summary { id, name, step, moved_at, .. }| {
+            vec![format!("{id}"), name, step.unwrap_or_default(), format!("{moved_at:.0}")]
+        };
+        let columns = vec!["Id", "Saga", "Step", "Stuck since"];
+        self.monitor.panel("Stuck sagas", Panel { columns, rows: stuck.into_iter().map(row).collect() });
+        Ok(())
     }
 }
 

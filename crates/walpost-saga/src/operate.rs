@@ -56,9 +56,16 @@ const SUMMARY: &str = "json_build_object('id', id, 'name', name, 'status', statu
 
 /// The newest sagas that have `status`, or else that are in flight.
 pub async fn list(relay: &Relay, status: Option<&str>, limit: u32) -> Result<Vec<Summary>> {
+    newest(&mut connect(relay).await?, status, limit).await
+}
+
+pub(crate) async fn newest(
+    connection: &mut Connection,
+    status: Option<&str>,
+    limit: u32,
+) -> Result<Vec<Summary>> {
     let table = if matches!(status, Some("done" | "compensated")) { "saga_ended" } else { "saga_open" };
     let which = status.map_or("true".into(), |status| format!("status = {}", literal(status)));
-    let mut connection = connect(relay).await?;
     let sql = format!(
         "SELECT coalesce(json_agg({SUMMARY} ORDER BY id DESC), '[]')
         FROM (SELECT * FROM walpost.{table} WHERE {which} ORDER BY id DESC LIMIT {limit}) AS newest"

@@ -3,21 +3,22 @@
 //! That relay has a slot of its own and runs inside each coordinator and participant, so that a
 //! saga needs no other process. Those on one database elect one of them, as any relays do.
 
-use std::sync::Arc;
+use std::{sync::Arc, time::Duration};
 
+use tokio::time::sleep;
 use tokio_util::sync::CancellationToken;
 use walpost_core::{
     Error, Result,
     outbox::{Outbox, OutboxConfig},
 };
-use walpost_inbox::Schema;
-use walpost_postgres::{Connection, Primary};
-use walpost_relay::{Relay, retrying};
+use walpost_inbox::{Schema, Watch};
+use walpost_postgres::{Connection, Primary, catalog::Settings};
+use walpost_relay::{Monitor, Relay, Until, monitor::Role, operate::Checklist, retrying};
 
 const SCHEMA: Schema = Schema { part: "saga outbox", migrations: &[include_str!("../sql/outbox-1.sql")] };
 
 /// A message that Kafka refuses is set aside: its step times out, and other sagas go on.
-pub const SECTION: &str = r#"table = "walpost.saga_outbox"
+const SECTION: &str = r#"table = "walpost.saga_outbox"
 topic = "{topic}"
 key = "{key}"
 value = "{value}"
@@ -46,8 +47,41 @@ pub fn relay(base: &Relay) -> Result<Relay> {
             kafka.name = format!("{}_saga", kafka.name).parse().map_err(too_long)?;
             Ok(kafka)
         }),
-        ..base.clone()
     })
+}
+
+/// Runs the relay as a part of what `watch` shows. It has a monitor of its own, or its progress
+/// would vouch for the other parts.
+pub async fn run(relay: &Relay, until: Until, watch: &Watch, stop: &CancellationToken) -> Result<()> {
+    let (own, part) = (Monitor::default(), watch.part());
+    let follow = async || loop {
+        sleep(Duration::from_millis(250)).await;
+        let health = own.health();
+        match health.error {
+            Some(error) if health.role == Role::Halted => return Err(error),
+            None if health.healthy => part.progress(),
+            _ => {}
+        }
+    };
+    tokio::select! {
+        outcome = relay.run(until, watch.stays_up.then_some(&own), stop) => outcome,
+        Err(error) = part.supervise(stop, follow) => Err(error),
+    }
+}
+
+/// Tests the relay once its table is there, and changes nothing.
+pub async fn check(relay: &Relay, list: &mut Checklist) {
+    let installed = async {
+        let (primary, mut connection) = Primary::find(&(relay.postgres)()?).await?;
+        Settings::read(&mut connection).await?.require_fit(&primary)?;
+        primary.connect_for_replication().await?;
+        SCHEMA.check(&mut connection).await
+    };
+    match list.require("saga", installed.await) {
+        Some(true) => relay.check(list).await,
+        Some(false) => list.ok("saga", "the sagas' outbox can be set up at the first start"),
+        None => {}
+    }
 }
 
 /// Installs the outbox and `schema`, and then does `rest`. It tries until `stop` is cancelled.

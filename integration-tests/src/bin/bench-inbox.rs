@@ -11,20 +11,32 @@ const COLUMNS: &str = r#"topic text, partition int, "offset" bigint, timestamp t
     key bytea, value bytea, headers jsonb"#;
 
 fn main() {
-    let records = std::env::args().nth(1).map_or(500_000, |count| count.parse().expect("usage: bench-inbox [RECORDS]"));
-    let mut scene = Scene::on(Postgres::start_with(&["fsync = on", "shared_buffers = 512MB"]), Kafka::shared(), "");
+    let records =
+        std::env::args().nth(1).map_or(500_000, |count| count.parse().expect("usage: bench-inbox [RECORDS]"));
+    let mut scene =
+        Scene::on(Postgres::start_with(&["fsync = on", "shared_buffers = 512MB"]), Kafka::shared(), "");
     fill(&scene, records);
-    println!("{records} records of 300 bytes with random ids; rows a second, the inbox's start and exit included");
+    println!(
+        "{records} records of 300 bytes with random ids; rows a second, the inbox's start and exit included"
+    );
     println!("table       repeats  inbox  COPY (text)  COPY (binary)  inbox / faster COPY");
     let cases = [("no index", ""), ("primary key", ", PRIMARY KEY (event_id)")];
-    for ((table, key), (repeats, header)) in cases.into_iter().flat_map(|case| [(case, ("dropped", "id")), (case, ("kept", ""))]) {
+    for ((table, key), (repeats, header)) in
+        cases.into_iter().flat_map(|case| [(case, ("dropped", "id")), (case, ("kept", ""))])
+    {
         // Without the header there is no event id, so the offset is the key.
-        let key = if header.is_empty() { key.replace("event_id", r#"partition, "offset""#) } else { key.into() };
+        let key =
+            if header.is_empty() { key.replace("event_id", r#"partition, "offset""#) } else { key.into() };
         scene.db.run(&format!("DROP SCHEMA IF EXISTS walpost CASCADE; DROP TABLE IF EXISTS inbox; CREATE TABLE inbox ({COLUMNS}{key})"));
-        scene.configure(&format!("[[inbox]]\ntopics = ['$NAME']\ngroup = 'bench'\ntable = 'inbox'\nid_header = '{header}'"));
+        scene.configure(&format!(
+            "[[inbox]]\ntopics = ['$NAME']\ngroup = 'bench'\ntable = 'inbox'\nid_header = '{header}'"
+        ));
         let inbox = rate(&scene, records, || drop(scene.walpost(&["inbox", "--drain"]).exits(0)));
         let [text, binary] = ["text", "binary"].map(|format| copy(&scene, records, format));
-        println!("{table:11} {repeats:7} {inbox:6.0} {text:12.0} {binary:14.0} {:20.2}", inbox / text.max(binary));
+        println!(
+            "{table:11} {repeats:7} {inbox:6.0} {text:12.0} {binary:14.0} {:20.2}",
+            inbox / text.max(binary)
+        );
     }
 }
 
@@ -48,8 +60,13 @@ fn fill(scene: &Scene, records: usize) {
 
 /// Reads the table's rows into memory, and times one `COPY` of them.
 fn copy(scene: &Scene, records: usize, format: &str) -> f64 {
-    let (mut client, mut rows) = (postgres::Client::connect(&scene.url, postgres::NoTls).unwrap(), Vec::new());
-    client.copy_out(&format!("COPY inbox TO STDOUT (FORMAT {format})")).unwrap().read_to_end(&mut rows).unwrap();
+    let (mut client, mut rows) =
+        (postgres::Client::connect(&scene.url, postgres::NoTls).unwrap(), Vec::new());
+    client
+        .copy_out(&format!("COPY inbox TO STDOUT (FORMAT {format})"))
+        .unwrap()
+        .read_to_end(&mut rows)
+        .unwrap();
     rate(scene, records, || {
         let mut writer = client.copy_in(&format!("COPY inbox FROM STDIN (FORMAT {format})")).unwrap();
         rows.chunks(256 << 10).for_each(|block| writer.write_all(block).unwrap());

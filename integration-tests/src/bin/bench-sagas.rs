@@ -12,8 +12,10 @@ use rdkafka::{
 use serde_json::Value;
 
 fn main() {
-    let sagas = std::env::args().nth(1).map_or(30_000, |count| count.parse().expect("usage: bench-sagas [SAGAS]"));
-    let steps = ["a", "b", "c"].map(|name| format!("[[saga.step]]\nname = '{name}'\ntopic = 'steps'\ncompensation = 'steps'\n"));
+    let sagas =
+        std::env::args().nth(1).map_or(30_000, |count| count.parse().expect("usage: bench-sagas [SAGAS]"));
+    let steps = ["a", "b", "c"]
+        .map(|name| format!("[[saga.step]]\nname = '{name}'\ntopic = 'steps'\ncompensation = 'steps'\n"));
     let scene = Scene::on(Postgres::start_with(&["fsync = on"]), Kafka::shared(), "");
     let scene = scene.with_config(&format!("[[saga]]\nname = 'trip'\n{}", steps.concat()));
     let _coordinator = scene.spawn(&["saga"]).says("assigned").says("relaying from slot");
@@ -31,7 +33,8 @@ fn main() {
     );
     scene.db.run("VACUUM ANALYZE walpost.saga_ended");
     scene.db.run("CHECKPOINT");
-    let read = format!("SELECT confirmed_flush_lsn - '0/0' >= {} FROM pg_replication_slots", scene.db.wal_end());
+    let read =
+        format!("SELECT confirmed_flush_lsn - '0/0' >= {} FROM pg_replication_slots", scene.db.wal_end());
     eventually("the relay is past that WAL", || scene.db.holds(&read));
     println!("with a million more ended:  {:.0?}", [(); 3].map(|()| round(&scene, sagas)));
     assert!(scene.db.holds("SELECT bool_and(status = 'done') FROM walpost.saga_status"));
@@ -40,20 +43,26 @@ fn main() {
 fn round(scene: &Scene, sagas: u32) -> f64 {
     let start = Instant::now();
     scene.db.run(&format!("SELECT count(walpost.start_saga('trip', jsonb_build_object('trip', n))) FROM generate_series(1, {sagas}) AS n"));
-    eventually("the sagas have ended", || scene.db.holds("SELECT (SELECT id FROM walpost.saga_open ORDER BY id DESC LIMIT 1) IS NULL"));
+    eventually("the sagas have ended", || {
+        scene.db.holds("SELECT (SELECT id FROM walpost.saga_open ORDER BY id DESC LIMIT 1) IS NULL")
+    });
     f64::from(sagas) / start.elapsed().as_secs_f64()
 }
 
 fn agree(mut client: ClientConfig) {
     let producer: ThreadedProducer<DefaultProducerContext> = client.create().unwrap();
-    client.set("group.id", "participant").set("auto.offset.reset", "earliest").set("fetch.queue.backoff.ms", "5");
+    client
+        .set("group.id", "participant")
+        .set("auto.offset.reset", "earliest")
+        .set("fetch.queue.backoff.ms", "5");
     let consumer: BaseConsumer = client.create().unwrap();
     consumer.subscribe(&["steps"]).unwrap();
     for message in consumer.iter().flatten() {
         // A reply repeats the command's fields, and those that it does not need are ignored.
         let mut reply: Value = serde_json::from_slice(message.payload().unwrap()).unwrap();
         (reply["outcome"], reply["data"]) = ("done".into(), message.offset().into());
-        let (topic, key, value) = (reply["reply_to"].as_str().unwrap(), reply["saga"].as_str().unwrap(), reply.to_string());
+        let (topic, key, value) =
+            (reply["reply_to"].as_str().unwrap(), reply["saga"].as_str().unwrap(), reply.to_string());
         while producer.send(BaseRecord::to(topic).key(key).payload(&value)).is_err() {
             std::thread::sleep(Duration::from_millis(1));
         }

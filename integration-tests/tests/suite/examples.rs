@@ -8,7 +8,9 @@ fn run(name: &str) -> Finished {
     let scene = Scene::new("");
     let mut command = Command::new(concat!(env!("CARGO_MANIFEST_DIR"), "/examples/run"));
     command.arg(name).arg(binary().get_program()).env("WALPOST_SLOT", &scene.name);
-    Process::spawn(command.env("EXAMPLE_POSTGRES", &scene.url).env("EXAMPLE_KAFKA", &scene.brokers)).wait().exits(0)
+    Process::spawn(command.env("EXAMPLE_POSTGRES", &scene.url).env("EXAMPLE_KAFKA", &scene.brokers))
+        .wait()
+        .exits(0)
 }
 
 #[test]

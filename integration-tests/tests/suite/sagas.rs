@@ -4,6 +4,12 @@
 #[path = "../../src/bin/trips/soak.rs"]
 mod soak;
 
+use std::{
+    io::{Read, Write},
+    net::TcpStream,
+    time::Duration,
+};
+
 use integration_tests::*;
 use serde_json::{Value, json};
 
@@ -25,7 +31,11 @@ fn start(scene: &Scene) -> String {
 }
 
 fn send(scene: &Scene, topic: &str, values: &[Value]) {
-    let record = |value: &Value| Received { topic: topic.into(), value: Some(value.to_string().into()), ..Received::default() };
+    let record = |value: &Value| Received {
+        topic: topic.into(),
+        value: Some(value.to_string().into()),
+        ..Received::default()
+    };
     scene.kafka.produce(&values.iter().map(record).collect::<Vec<_>>());
 }
 
@@ -35,8 +45,12 @@ fn command(scene: &Scene, id: &str, which: &str) -> Value {
     let mut found = None;
     eventually(&format!("command {which} comes"), || {
         let records = scene.kafka.read(&scene.topic());
-        let mut commands = records.iter().map(|record| serde_json::from_str::<Value>(record.value_text()).unwrap());
-        found = commands.find(|it| it["saga"] == id && format!("{} {} {}", it["step"], it["action"], it["attempt"]).replace('"', "") == which);
+        let mut commands =
+            records.iter().map(|record| serde_json::from_str::<Value>(record.value_text()).unwrap());
+        found = commands.find(|it| {
+            it["saga"] == id
+                && format!("{} {} {}", it["step"], it["action"], it["attempt"]).replace('"', "") == which
+        });
         found.is_some()
     });
     found.unwrap()
@@ -62,7 +76,10 @@ fn log_when(scene: &Scene, id: &str, status: &str) -> String {
     });
     let shown = scene.walpost(&["saga", "show", id, "--json"]).exits(0).json();
     let entries = shown["log"].as_array().unwrap().iter();
-    entries.map(|entry| format!("{} {}", entry["step"], entry["event"]).replace('"', "")).collect::<Vec<_>>().join(", ")
+    entries
+        .map(|entry| format!("{} {}", entry["step"], entry["event"]).replace('"', ""))
+        .collect::<Vec<_>>()
+        .join(", ")
 }
 
 #[test]
@@ -94,9 +111,11 @@ fn a_saga_goes_forward_under_its_own_definition_whatever_else_is_said() {
         changed[field] = value;
         changed
     };
-    let unknown = [with("saga", json!("0".repeat(32))), with("step", json!("b")), with("action", json!("compensate"))];
+    let unknown =
+        [with("saga", json!("0".repeat(32))), with("step", json!("b")), with("action", json!("compensate"))];
     let malformed = [json!("nonsense"), with("data", json!("\0")), with("data", json!("x".repeat(20_000)))];
-    let late = [reply(&first, "failed"), reply(&second, "done"), reply(&second, "done"), reply(&first, "refused")];
+    let late =
+        [reply(&first, "failed"), reply(&second, "done"), reply(&second, "done"), reply(&first, "refused")];
     send(&scene, &reply_to, &[&unknown[..], &malformed, &late].concat());
     assert_eq!(answer(&scene, id, "b do 1", "done")["results"], json!({"a": {"of": "a"}}));
     assert_eq!(log_when(&scene, id, "done"), "a sent, a failed, a sent, a done, b sent, b done");
@@ -107,7 +126,8 @@ fn a_saga_goes_forward_under_its_own_definition_whatever_else_is_said() {
 
 #[test]
 fn an_unanswered_step_is_compensated_and_a_failing_compensation_is_stuck_until_retried() {
-    let steps = saga(&[("a", "UNDO\nretry.compensation_attempts = 1"), ("b", ""), ("c", "UNDO\nretry.attempts = 1")]);
+    let steps =
+        saga(&[("a", "UNDO\nretry.compensation_attempts = 1"), ("b", ""), ("c", "UNDO\nretry.attempts = 1")]);
     let scene = Scene::new("").with_config(&steps);
     let running = coordinator(&scene);
     let id = &start(&scene);
@@ -135,7 +155,8 @@ fn an_unanswered_step_is_compensated_and_a_failing_compensation_is_stuck_until_r
 
 #[test]
 fn a_saga_can_be_aborted_only_before_its_point_of_no_return() {
-    let steps = saga(&[("a", "UNDO"), ("pay", "point_of_no_return = true"), ("ship", "retry.backoff = '1ms'")]);
+    let steps =
+        saga(&[("a", "UNDO"), ("pay", "point_of_no_return = true"), ("ship", "retry.backoff = '1ms'")]);
     let scene = Scene::new("").with_config(&steps);
     let _running = coordinator(&scene);
     let (early, late) = (&start(&scene), &start(&scene));
@@ -187,7 +208,10 @@ fn a_participant_repeats_its_reply_and_refuses_an_overtaken_command() {
         let reply: Value = serde_json::from_str(record.value_text()).unwrap();
         format!("{} {}", reply["outcome"].as_str().unwrap(), reply["data"])
     };
-    assert_eq!(scene.kafka.read_settled(&scene.name).iter().map(said).collect::<Vec<_>>(), exchanges.map(|(.., said)| said));
+    assert_eq!(
+        scene.kafka.read_settled(&scene.name).iter().map(said).collect::<Vec<_>>(),
+        exchanges.map(|(.., said)| said)
+    );
     assert_eq!(scene.db.column("SELECT call FROM calls ORDER BY n"), ["a do", "a compensate 1", "flaky do"]);
     assert_eq!(scene.db.number("SELECT count(*) FROM walpost.inbox_dead_letters"), 1);
 }
@@ -214,4 +238,35 @@ fn a_definition_that_makes_no_sense_is_refused() {
 #[test]
 fn trips_are_booked_whole_or_not_at_all_under_faults() {
     soak::run(200, 1);
+}
+
+#[test]
+fn the_status_page_shows_sagas_and_health_needs_every_part() {
+    let ddl = "CREATE FUNCTION fail(command jsonb) RETURNS jsonb LANGUAGE sql AS 'SELECT to_jsonb(1 / (command->>''attempt'' <> ''1'')::int)'";
+    let own_step = "[[inbox]]\ntopics = ['outbox.event.$NAME']\ngroup = '$NAME'\nparticipant = 'fail'";
+    let scene = Scene::new(ddl)
+        .with_config(&(saga(&[("a", "point_of_no_return = true\nretry.attempts = 1")]) + own_step));
+    scene.kafka.create_topic(&scene.topic(), 1, &[]);
+    let address = format!("127.0.0.1:{}", free_port());
+    let _running = scene.spawn(&["saga", "--http", &address]).says("coordinating sagas");
+    let has = |path: &str, text: &str| {
+        let (mut socket, mut page) = (TcpStream::connect(&address).unwrap(), String::new());
+        socket.write_all(format!("GET {path} HTTP/1.0\r\n\r\n").as_bytes()).unwrap();
+        socket.read_to_string(&mut page).is_ok() && page.contains(text)
+    };
+    let shows = |path: &str, text: &str| eventually(&format!("{path} has {text}"), || has(path, text));
+    let id = &start(&scene);
+    shows("/", id);
+    shows("/metrics", r#"walpost_sagas_open{saga="trip",status="stuck"} 1"#);
+    shows("/healthz", "200 OK");
+    scene.walpost(&["saga", "retry", id]).exits(0);
+    shows("/metrics", r#"walpost_sagas_ended_total{saga="trip",status="done"} 1"#);
+    shows("/metrics", &format!(r#"walpost_inbox_applied_total{{group="{}"}} 2"#, scene.name));
+
+    scene.kafka.delete_topic(&scene.topic());
+    scene.kafka.create_topic(&scene.topic(), 1, &[]);
+    shows("/healthz", "deleted and made again");
+    throughout(Duration::from_secs(1), "the other parts do not hide the halt", || {
+        has("/healthz", "503 Service")
+    });
 }

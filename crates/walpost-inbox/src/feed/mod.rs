@@ -41,7 +41,7 @@ struct Source {
 }
 
 impl Feed {
-    pub fn join(kafka: &Kafka, settings: &Settings) -> Result<Self> {
+    pub fn new(kafka: &Kafka, settings: &Settings) -> Result<Self> {
         let mut defaults = vec![
             ("group.id", settings.group.as_str()),
             ("isolation.level", "read_committed"),
@@ -71,10 +71,12 @@ impl Feed {
             .client(&defaults)
             .create_with_context(Member::new(Context::new(kafka)))
             .map_err(unusable)?;
-        let source = Source { consumer, settings: settings.clone() };
-        let topics: Vec<_> = settings.topics.iter().map(String::as_str).collect();
-        source.consumer.subscribe(&topics).map_err(|error| source.failed(&error))?;
-        Ok(Self(Arc::new(source)))
+        Ok(Self(Arc::new(Source { consumer, settings: settings.clone() })))
+    }
+
+    pub fn join(&self) -> Result<()> {
+        let topics: Vec<_> = self.0.settings.topics.iter().map(String::as_str).collect();
+        self.0.consumer.subscribe(&topics).map_err(|error| self.0.failed(&error))
     }
 
     /// The next entries, in order for each partition. It returns early at a rebalance.

@@ -34,7 +34,7 @@ impl Function {
         let signature = format!("{}({types})", self.0);
         let sql = format!(
             "SELECT json_build_object('strict', proisstrict, 'allowed', has_function_privilege(oid, 'EXECUTE'),
-                'plain', prokind = 'f' AND provolatile = 'v' AND NOT proretset AND {}::regtype IN ('void', prorettype))
+                'plain', prokind = 'f' AND provolatile = 'v' AND NOT proretset AND {}::regtype IN ('void'::regtype, prorettype))
             FROM pg_proc WHERE oid = to_regprocedure({})",
             literal(returns),
             literal(&format!("{}({types})", self.0.sql()))

@@ -29,6 +29,8 @@ pub struct Stored {
     pub stopped: bool,
 }
 
+pub const WHERE_THE_REASON_IS: &str =
+    "the reason is in: SELECT * FROM walpost.inbox_offsets WHERE error IS NOT NULL";
 const COLUMNS: &str = "topic, partition, topic_id, next_offset, error IS NOT NULL AS stopped";
 
 pub async fn all(connection: &mut Connection, group: &str) -> Result<Vec<Stored>> {

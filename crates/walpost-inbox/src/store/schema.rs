@@ -19,17 +19,24 @@ const FOUNDATION: &str = "
     END $$;
     CREATE TABLE IF NOT EXISTS walpost.installed_parts (part text PRIMARY KEY, version int NOT NULL)";
 
+const OWNERSHIP: &str = "give it to the role that connects: CREATE SCHEMA walpost AUTHORIZATION role;";
+
 impl Schema {
     /// Changes nothing, and needs no right to, if the part is up to date.
     pub async fn install(&self, connection: &mut Connection) -> Result<()> {
-        self.migrate(connection).await.map_err(|error| {
-            let error = error.context("cannot set up the schema walpost");
-            if error.is("42501") {
-                return error
-                    .help("give it to the role that connects: CREATE SCHEMA walpost AUTHORIZATION role;");
-            }
-            error
-        })
+        self.migrate(connection).await.map_err(explain)
+    }
+
+    /// Says whether the part is installed, and refuses if it could not be. It changes nothing.
+    pub async fn check(&self, connection: &mut Connection) -> Result<bool> {
+        let may_create = "SELECT to_json(coalesce(
+            (SELECT has_schema_privilege(oid, 'CREATE') FROM pg_namespace WHERE nspname = 'walpost'),
+            has_database_privilege(current_database(), 'CREATE')))";
+        let installed = self.version(connection).await.map_err(explain)? == self.migrations.len();
+        if installed || connection.json(may_create).await? {
+            return Ok(installed);
+        }
+        Err(Error::config("this role may not create tables in the schema walpost").help(OWNERSHIP))
     }
 
     /// How many migrations the database has had.
@@ -70,4 +77,9 @@ impl Schema {
         info!("set up the {} tables in the schema walpost", self.part);
         Ok(())
     }
+}
+
+fn explain(error: Error) -> Error {
+    let error = error.context("cannot set up the schema walpost");
+    if error.is("42501") { error.help(OWNERSHIP) } else { error }
 }

@@ -4,43 +4,72 @@ use clap::{Args, builder::BoolishValueParser};
 use futures_util::future::{FutureExt, LocalBoxFuture, join_all};
 use tokio_util::sync::CancellationToken;
 use walpost_core::{Error, Result};
-use walpost_inbox::{Inbox, InboxConfig, Metrics, Settings, Target};
-use walpost_relay::{Relay, Until};
-use walpost_saga::Participant;
+use walpost_inbox::{Inbox, InboxConfig, Settings, Target, Watch};
+use walpost_relay::{Relay, Until, operate::Checklist};
+use walpost_saga::{Participant, outbox};
 
-use crate::{Status, cli, config::Config};
+use crate::{Status, cli, config::Config, http};
 
 #[derive(Args)]
 #[command(after_help = "Examples:
-  walpost inbox --config walpost.toml
+  walpost inbox --config walpost.toml --http :9464
   walpost inbox --config walpost.toml --drain")]
 pub struct Arguments {
     /// Apply what the topics hold now, and exit
     #[arg(long, env = "WALPOST_DRAIN", value_parser = BoolishValueParser::new())]
     drain: bool,
     #[command(flatten)]
+    http: cli::Http,
+    #[command(flatten)]
     target: cli::Target,
 }
 
 pub(super) type Job<'a> = LocalBoxFuture<'a, Result<()>>;
 
-pub async fn run(Arguments { drain, target }: Arguments, stop: &CancellationToken) -> Result<Status> {
+/// Evaluates `$work` with the handler of `$target`, whichever type that has.
+macro_rules! with_handler {
+    ($target:expr, |$handler:ident| $work:expr) => {
+        match $target {
+            Target::Table($handler) => $work,
+            Target::Function($handler) => $work,
+            Target::Participant(name) => {
+                let $handler = Participant(name);
+                $work
+            }
+        }
+    };
+}
+
+pub async fn run(Arguments { drain, http, target }: Arguments, stop: &CancellationToken) -> Result<Status> {
     let config = Config::load(&target)?;
     let inboxes = InboxConfig::parse_all(&config.file.inbox)?;
     if inboxes.is_empty() {
         return Err(Error::config("the config has no [[inbox]] section")
             .help("pass --config a file with one, which sets topics, group, and table or function"));
     }
-    let (base, stop) = (config.relay()?, &stop.child_token());
-    let (until, metrics) = (if drain { Until::Drained } else { Until::Stopped }, Metrics::default());
-    let replies =
-        inboxes.iter().any(is_participant).then(|| walpost_saga::outbox::relay(&base)).transpose()?;
-    let mut jobs = jobs(replies.as_ref().unwrap_or(&base), inboxes, &metrics, until, stop).await?;
-    let mut relay_replies = replies.as_ref().map(|relay| relay.run(until, stop).boxed_local());
-    // A drain sends the replies once they are all there.
-    jobs.extend(relay_replies.take_if(|_| !drain));
-    together(jobs, stop).await?;
-    together(relay_replies, stop).await.map(|()| Status::Done)
+    let (base, stop, watch) =
+        (config.relay()?, &stop.child_token(), &Watch::new(http.address.is_some() && !drain));
+    let until = if drain { Until::Drained } else { Until::Stopped };
+    let replies = inboxes.iter().any(is_participant).then(|| outbox::relay(&base)).transpose()?;
+    let work = async {
+        let mut jobs = jobs(&base, inboxes, until, watch, stop).await?;
+        let mut relay = replies.as_ref().map(|relay| outbox::run(relay, until, watch, stop).boxed_local());
+        // A drain sends the replies once they are all there.
+        jobs.extend(relay.take_if(|_| !drain));
+        together(jobs, stop).await?;
+        together(relay, stop).await
+    };
+    let title = format!("inbox of {}", config.postgres()?.database());
+    http::serving(http.address.as_deref(), title, &watch.monitor, work).await.map(|()| Status::Done)
+}
+
+/// Tests each `[[inbox]]` section.
+pub(super) async fn check(config: &Config, list: &mut Checklist) -> Result<()> {
+    let base = config.relay()?;
+    for (settings, target) in InboxConfig::parse_all(&config.file.inbox)? {
+        with_handler!(target, |handler| Inbox::beside(&base, settings).check(handler, list).await);
+    }
+    Ok(())
 }
 
 pub(super) fn is_participant((_, target): &(Settings, Target)) -> bool {
@@ -51,28 +80,17 @@ pub(super) fn is_participant((_, target): &(Settings, Target)) -> bool {
 pub(super) async fn jobs<'a>(
     relay: &Relay,
     inboxes: Vec<(Settings, Target)>,
-    metrics: &Metrics,
     until: Until,
+    watch: &'a Watch,
     stop: &'a CancellationToken,
 ) -> Result<Vec<Job<'a>>> {
     if inboxes.iter().any(is_participant) {
         Participant::install(relay, stop).await?;
     }
     let job = |(settings, target)| {
-        let inbox = Inbox {
-            postgres: relay.postgres.clone(),
-            kafka: relay.kafka.clone(),
-            settings,
-            metrics: metrics.clone(),
-        };
-        let consume = async move {
-            match target {
-                Target::Table(table) => inbox.run(table, until, stop).await,
-                Target::Function(function) => inbox.run(function, until, stop).await,
-                Target::Participant(name) => inbox.run(Participant(name), until, stop).await,
-            }
-        };
-        consume.boxed_local()
+        let inbox = Inbox::beside(relay, settings);
+        async move { with_handler!(target, |handler| inbox.run(handler, until, watch, stop).await) }
+            .boxed_local()
     };
     Ok(inboxes.into_iter().map(job).collect())
 }

@@ -4,18 +4,20 @@ use clap::{Args, Subcommand, builder::PossibleValuesParser};
 use futures_util::FutureExt;
 use tokio_util::sync::CancellationToken;
 use walpost_core::{Error, Result};
-use walpost_inbox::InboxConfig;
-use walpost_relay::{Relay, Until};
+use walpost_inbox::{InboxConfig, Watch};
+use walpost_relay::{Relay, Until, operate::Checklist};
 use walpost_saga::{
     Coordinator, Definition, SagaId,
     operate::{self, Order, STATUSES, Shown, Summary},
+    outbox,
 };
 
-use super::{inbox, patiently};
+use super::{at_once, inbox};
 use crate::{
     Status,
-    cli::{Format, Target},
+    cli::{Format, Http, Target},
     config::Config,
+    http,
     output::table,
 };
 
@@ -29,6 +31,8 @@ Examples:
 pub struct Arguments {
     #[command(subcommand)]
     action: Option<Action>,
+    #[command(flatten)]
+    http: Http,
     #[command(flatten)]
     format: Format,
     #[command(flatten)]
@@ -59,31 +63,29 @@ enum Action {
 }
 
 pub async fn run(
-    Arguments { action, format, target }: Arguments,
+    Arguments { action, http, format, target }: Arguments,
     stop: &CancellationToken,
 ) -> Result<Status> {
     let config = Config::load(&target)?;
-    let relay = walpost_saga::outbox::relay(&config.relay()?)?;
-    match action {
-        None => coordinate(&config, relay, &stop.child_token()).await?,
+    let relay = outbox::relay(&config.relay()?)?;
+    let saga = match action {
+        None => return coordinate(&config, relay, http, &stop.child_token()).await.map(|()| Status::Done),
         Some(Action::List { status, limit }) => {
-            let sagas =
-                patiently(stop, async |_| operate::list(&relay, status.as_deref(), limit).await).await?;
-            format.print(&sagas, |sagas| listing(sagas));
+            format.print(&at_once(stop, operate::list(&relay, status.as_deref(), limit)).await?, |sagas| {
+                listing(sagas)
+            });
+            return Ok(Status::Done);
         }
-        Some(Action::Show { id }) => {
-            format.print(&patiently(stop, async |_| operate::show(&relay, id).await).await?, shown)
-        }
-        Some(ref action @ (Action::Retry { id } | Action::Abort { id })) => {
-            let order = if matches!(action, Action::Retry { .. }) { Order::Retry } else { Order::Abort };
-            format.print(&patiently(stop, async |_| operate::order(&relay, id, order).await).await?, shown);
-        }
-    }
+        Some(Action::Show { id }) => at_once(stop, operate::show(&relay, id)).await,
+        Some(Action::Retry { id }) => at_once(stop, operate::order(&relay, id, Order::Retry)).await,
+        Some(Action::Abort { id }) => at_once(stop, operate::order(&relay, id, Order::Abort)).await,
+    };
+    format.print(&saga?, shown);
     Ok(Status::Done)
 }
 
 /// Runs the coordinator, the relay of its commands, and the steps that this service does itself.
-async fn coordinate(config: &Config, relay: Relay, stop: &CancellationToken) -> Result<()> {
+async fn coordinate(config: &Config, relay: Relay, http: Http, stop: &CancellationToken) -> Result<()> {
     let definitions = Definition::parse_all(&config.file.saga)?;
     if definitions.is_empty() {
         return Err(Error::config("the config has no [[saga]] section")
@@ -91,13 +93,31 @@ async fn coordinate(config: &Config, relay: Relay, stop: &CancellationToken) -> 
     }
     let mut participants = InboxConfig::parse_all(&config.file.inbox)?;
     participants.retain(inbox::is_participant);
-    let coordinator =
-        Coordinator { relay, definitions, metrics: Default::default(), inbox_metrics: Default::default() };
-    let Coordinator { relay, inbox_metrics, .. } = &coordinator;
-    coordinator.install(stop).await?;
-    let mut jobs = inbox::jobs(relay, participants, inbox_metrics, Until::Stopped, stop).await?;
-    jobs.extend([coordinator.run(stop).boxed_local(), relay.run(Until::Stopped, stop).boxed_local()]);
-    inbox::together(jobs, stop).await
+    let (coordinator, watch) = (Coordinator { relay, definitions }, &Watch::new(http.address.is_some()));
+    let work = async {
+        coordinator.install(stop).await?;
+        let mut jobs = inbox::jobs(&coordinator.relay, participants, Until::Stopped, watch, stop).await?;
+        jobs.push(coordinator.run(watch, stop).boxed_local());
+        jobs.push(outbox::run(&coordinator.relay, Until::Stopped, watch, stop).boxed_local());
+        inbox::together(jobs, stop).await
+    };
+    let title = format!("sagas of {}", config.postgres()?.database());
+    http::serving(http.address.as_deref(), title, &watch.monitor, work).await
+}
+
+/// Tests each `[[inbox]]` and `[[saga]]` section, and the relay that sagas need.
+#[expect(dead_code, reason = "`walpost check` is to call it")]
+pub(super) async fn check(config: &Config, list: &mut Checklist) -> Result<()> {
+    inbox::check(config, list).await?;
+    let definitions = Definition::parse_all(&config.file.saga)?;
+    if !definitions.is_empty() || config.file.inbox.iter().any(|inbox| inbox.participant.is_some()) {
+        let coordinator = Coordinator { relay: outbox::relay(&config.relay()?)?, definitions };
+        outbox::check(&coordinator.relay, list).await;
+        if !coordinator.definitions.is_empty() {
+            coordinator.check(list).await;
+        }
+    }
+    Ok(())
 }
 
 fn listing(sagas: &[Summary]) -> String {

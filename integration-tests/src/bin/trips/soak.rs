@@ -23,7 +23,10 @@ pub fn run(trips: i64, rounds: i64) -> String {
         )
     };
     let airlines = [1, 2, 3].map(|number| {
-        let inbox = format!("[[inbox]]\ntopics = ['{}']\ngroup = '$NAME'\nparticipant = 'unreliable_airline'", topic(number));
+        let inbox = format!(
+            "[[inbox]]\ntopics = ['{}']\ngroup = '$NAME'\nparticipant = 'unreliable_airline'",
+            topic(number)
+        );
         Scene::new(AIRLINE).with_config(&inbox)
     });
     agency.configure(&format!("[[saga]]\nname = 'trip'\n{}", [1, 2, 3].map(step).concat()));
@@ -35,7 +38,8 @@ pub fn run(trips: i64, rounds: i64) -> String {
     for airline in &airlines {
         airline.db.run("CREATE TRIGGER garble BEFORE INSERT ON walpost.saga_outbox FOR EACH ROW EXECUTE FUNCTION garble()");
     }
-    let count = |which: &str| agency.db.number(&format!("SELECT count(*) FROM walpost.saga_status WHERE {which}"));
+    let count =
+        |which: &str| agency.db.number(&format!("SELECT count(*) FROM walpost.saga_status WHERE {which}"));
     let events = |event: &str| format!(r#"log @> '[{{"event": "{event}"}}]'"#);
     for round in 0..rounds as usize {
         let (begun, frozen) = (agency.db.text("SELECT now()"), &participants[round % 3]);
@@ -45,7 +49,10 @@ pub fn run(trips: i64, rounds: i64) -> String {
             FROM generate_series(1, {}) AS n, concat('F', n % 100) AS flight",
             (trips + round as i64) / rounds
         ));
-        let timed_out = format!(r#"started_at > '{begun}' AND log @> '[{{"event": "timed out", "step": "{}"}}]'"#, round % 3 + 1);
+        let timed_out = format!(
+            r#"started_at > '{begun}' AND log @> '[{{"event": "timed out", "step": "{}"}}]'"#,
+            round % 3 + 1
+        );
         eventually("a step times out", || count(&timed_out) > 0);
         frozen.signal(Signal::SIGCONT);
         eventually("trips are ending", || count(&format!("started_at > '{begun}' AND step IS NULL")) > 0);
@@ -54,19 +61,24 @@ pub fn run(trips: i64, rounds: i64) -> String {
     }
     eventually("every trip has ended", || count("status IN ('done', 'compensated')") == trips);
     // No late command may do anything either.
-    eventually("the last command has left", || agency.db.holds("SELECT count(*) = 0 FROM walpost.saga_outbox"));
+    eventually("the last command has left", || {
+        agency.db.holds("SELECT count(*) = 0 FROM walpost.saga_outbox")
+    });
     participants.into_iter().for_each(|participant| drop(participant.stop()));
     airlines.iter().for_each(|airline| drop(airline.walpost(&["inbox", "--drain"]).exits(0)));
 
     let traces = check(&agency, &airlines);
     let [failed, timed_out] = ["failed", "timed out"].map(|event| count(&events(event)));
     assert!(failed > 0 && traces.len() > 3, "the faults must have shown: {traces:?}");
-    format!("{trips} trips, {rounds} coordinators killed, {failed} with a failure, {timed_out} with a timeout\n{traces:#?}")
+    format!(
+        "{trips} trips, {rounds} coordinators killed, {failed} with a failure, {timed_out} with a timeout\n{traces:#?}"
+    )
 }
 
 /// Holds what the airlines have done against how each trip has ended, and counts the traces.
 fn check(agency: &Scene, airlines: &[Scene]) -> BTreeMap<String, u32> {
-    let of_all = |sql: &str| airlines.iter().flat_map(|airline| airline.db.try_rows(sql).unwrap()).collect::<Vec<_>>();
+    let of_all =
+        |sql: &str| airlines.iter().flat_map(|airline| airline.db.try_rows(sql).unwrap()).collect::<Vec<_>>();
     let mut effects = of_all("SELECT extract(epoch FROM at)::numeric(20, 6), saga, effect FROM effects");
     effects.sort();
     let mut seen = BTreeMap::<&str, (Vec<&str>, usize)>::new();
@@ -78,7 +90,11 @@ fn check(agency: &Scene, airlines: &[Scene]) -> BTreeMap<String, u32> {
     for row in agency.db.try_rows("SELECT id, status FROM walpost.saga_status").unwrap() {
         let (trace, seats) = seen.remove(row[0].as_str()).unwrap_or_default();
         let trace = trace.join(" ");
-        let right = if row[1] == "done" { trace == WHOLE && seats == 3 } else { UNDONE.contains(&&*trace) && seats == 0 };
+        let right = if row[1] == "done" {
+            trace == WHOLE && seats == 3
+        } else {
+            UNDONE.contains(&&*trace) && seats == 0
+        };
         assert!(right, "trip {row:?} has the trace {trace:?} and {seats} seats");
         *traces.entry(trace).or_default() += 1;
     }
