@@ -149,16 +149,11 @@ impl<'a> Session<'a> {
 
     /// Whether each partition is stopped here, or applied up to its end by whichever copy.
     async fn is_drained(&self, writer: &mut Writer<'_, impl Handler>, ends: &Ends<'_>) -> Result<bool> {
-        let mut open = ends.clone();
-        for stored in offsets::all(&mut writer.connection, &self.settings.group).await? {
-            open.retain(|key, end| {
-                *key != (stored.topic.as_str(), stored.partition) || stored.next_offset < *end
-            });
-        }
-        let stopped = |key: &(&str, i32)| {
-            writer.stops.iter().any(|stop| (&*stop.lane.topic, stop.lane.partition) == *key)
-        };
-        Ok(open.keys().all(stopped))
+        let stored = offsets::all(&mut writer.connection, &self.settings.group).await?;
+        let mut reached: Ends =
+            stored.iter().map(|row| ((&*row.topic, row.partition), row.next_offset)).collect();
+        reached.extend(writer.stops.iter().map(|stop| ((&*stop.lane.topic, stop.lane.partition), i64::MAX)));
+        Ok(ends.iter().all(|(key, end)| reached.get(key) >= Some(end)))
     }
 
     /// All that must go on while the session `writer` waits or works.
@@ -188,9 +183,9 @@ impl<'a> Session<'a> {
             if page.is_none() && swept.elapsed() > sweep_every {
                 (swept, page) = (Instant::now(), Some(0));
             }
-            // A twentieth of the time at most, so that a long sweep does not weigh on the server.
+            // A tenth of the time at most, so that a long sweep does not weigh on the server.
             let start = Instant::now();
-            while let Some(at) = page.filter(|_| start.elapsed() < CHORES_EVERY / 20) {
+            while let Some(at) = page.filter(|_| start.elapsed() < CHORES_EVERY / 10) {
                 page = seen::sweep(&mut connection, at).await?;
             }
             pause.await;

@@ -17,9 +17,9 @@ CREATE TABLE walpost.saga_open (
     log jsonb NOT NULL DEFAULT '[]',
     started_at timestamptz NOT NULL DEFAULT now(),
     moved_at timestamptz NOT NULL DEFAULT now(),
-    -- The state machine's own, and when it must next be woken. They are NULL before its first move,
-    -- and while it is stuck, in that order.
+    -- The state machine's own; NULL before its first move.
     state jsonb,
+    -- When it must next be woken; NULL while it is stuck.
     due timestamptz DEFAULT now()
 ) WITH (autovacuum_vacuum_scale_factor = 0, autovacuum_vacuum_threshold = 10000);
 CREATE INDEX ON walpost.saga_open (due);
@@ -54,8 +54,8 @@ BEGIN
         RAISE 'there is no saga "%"', name USING ERRCODE = 'undefined_object',
             HINT = 'Declare it in a [[saga]] section, and start walpost saga.';
     END IF;
-    IF octet_length(input::text) > 262144 THEN
-        RAISE 'a saga''s input may have 256 KiB' USING ERRCODE = 'program_limit_exceeded',
+    IF octet_length(input::text) > 262144 OR input @? 'strict $.**{101}' THEN
+        RAISE 'a saga''s input may have 256 KiB and 100 levels' USING ERRCODE = 'program_limit_exceeded',
             HINT = 'Pass a reference to the data.';
     END IF;
     INSERT INTO walpost.saga_open (id, name, definition, input) VALUES (saga, name, latest, coalesce(input, 'null'));

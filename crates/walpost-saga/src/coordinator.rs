@@ -132,7 +132,7 @@ impl Coordinator {
         connection
             .query(&format!("{}; SET idle_in_transaction_session_timeout = '5s'", store::PLAN_BY_INDEX))
             .await?;
-        let (mut store, mut counted) = (Store::new(reply_to), None::<Instant>);
+        let (mut store, mut next_count) = (Store::new(reply_to), Instant::now());
         info!("coordinating sagas; replies come to {reply_to}");
         loop {
             connection.query("BEGIN").await?;
@@ -142,9 +142,11 @@ impl Coordinator {
             connection.query_patiently("COMMIT").await?;
             report(&sagas, metrics);
             part.progress();
-            if counted.is_none_or(|at| at.elapsed() > COUNT_EVERY) {
+            let start = Instant::now();
+            if start >= next_count {
                 metrics.refresh(&mut connection).await?;
-                counted = Some(Instant::now());
+                // It reads every open saga, so it is done less often when they are many.
+                next_count = start + COUNT_EVERY.max(50 * start.elapsed());
             }
             if sagas.len() < BATCH {
                 sleep(LOOK_EVERY).await;

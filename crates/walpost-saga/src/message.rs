@@ -43,6 +43,12 @@ impl<'a> Reply<'a> {
         if reply.data.is_some_and(|data| data.get().len() > LARGEST_RESULT) {
             return Err(bad(&"its data has more than 16 KiB"));
         }
+        // This limits its nesting, which PostgreSQL might take now and fail on in a later command.
+        reply
+            .data
+            .map(|data| serde_json::from_str::<serde_json::Value>(data.get()))
+            .transpose()
+            .map_err(|error| bad(&error))?;
         reply.reason =
             reply.reason.map(|reason| reason.chars().take(LONGEST_REASON).filter(|c| *c != '\0').collect());
         Ok(reply)

@@ -87,7 +87,11 @@ fn a_saga_goes_forward_under_its_own_definition_whatever_else_is_said() {
     let mut scene = Scene::new("").with_config(&saga(&[("a", "UNDO\nretry.backoff = '1ms'"), ("b", "")]));
     let old = coordinator(&scene);
     scene.db.run("BEGIN; SELECT walpost.start_saga('trip'); ROLLBACK");
-    for refused in ["'tour'", "'trip', to_jsonb(repeat('x', 300000))"] {
+    for refused in [
+        "'tour'",
+        "'trip', to_jsonb(repeat('x', 300000))",
+        "'trip', (repeat('[', 102) || repeat(']', 102))::jsonb",
+    ] {
         assert!(scene.db.try_rows(&format!("SELECT walpost.start_saga({refused})")).is_err());
     }
     let id = &start(&scene);
@@ -176,11 +180,11 @@ fn a_saga_can_be_aborted_only_before_its_point_of_no_return() {
 
 #[test]
 fn a_participant_repeats_its_reply_and_refuses_an_overtaken_command() {
-    let ddl = "CREATE TABLE calls (n serial, call text); CREATE SEQUENCE flaky;
+    let ddl = "CREATE TABLE calls (n serial, call text);
         CREATE FUNCTION act(command jsonb) RETURNS jsonb LANGUAGE plpgsql AS $$ BEGIN
             INSERT INTO calls (call) VALUES (concat_ws(' ', command->>'step', command->>'action', command->'result'));
             IF command->>'step' = 'full' THEN RAISE 'no seat'; END IF;
-            IF command->>'step' = 'flaky' AND nextval('flaky') = 1 THEN RAISE division_by_zero; END IF;
+            IF command->>'attempt' = '9' THEN RAISE division_by_zero; END IF;
             RETURN command->'attempt';
         END $$";
     let inbox = "[[inbox]]\ntopics = ['outbox.event.$NAME']\ngroup = '$NAME'\nparticipant = 'act'\non_bad_event = 'dead-letter'";

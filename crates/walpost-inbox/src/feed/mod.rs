@@ -4,6 +4,7 @@ mod member;
 mod native;
 
 use std::{
+    collections::HashMap,
     sync::{Arc, atomic::Ordering::Relaxed},
     time::{Duration, Instant},
 };
@@ -178,13 +179,12 @@ impl Source {
         // A full batch has more behind it, and can leave the markers to that.
         if entries.len() < self.settings.batch {
             let positions = self.consumer.position().map_err(|error| self.failed(&error))?;
-            entries.extend(lanes.into_iter().filter_map(|lane| {
-                let next = positions.find_partition(&lane.topic, lane.partition)?.offset().to_raw()?;
-                (lane.polled.fetch_max(next, Relaxed) < next).then_some(Entry {
-                    lane,
-                    offset: next - 1,
-                    content: None,
-                })
+            let lanes: HashMap<_, _> =
+                lanes.iter().map(|lane| ((&*lane.topic, lane.partition), lane)).collect();
+            entries.extend(positions.elements().iter().filter_map(|at| {
+                let (&lane, next) = (lanes.get(&(at.topic(), at.partition()))?, at.offset().to_raw()?);
+                let moved = lane.polled.fetch_max(next, Relaxed) < next;
+                moved.then(|| Entry { lane: lane.clone(), offset: next - 1, content: None })
             }));
         }
         Ok(entries)

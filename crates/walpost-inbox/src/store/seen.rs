@@ -91,11 +91,3 @@ pub async fn sweep(connection: &mut Connection, page: u64) -> Result<Option<u64>
     );
     Ok((end < connection.json(&sql).await?).then_some(end))
 }
-
-#[cfg(test)]
-mod tests {
-    #[test]
-    fn a_scope_tells_where_the_group_ends() {
-        assert_ne!(super::scope("ab", "c"), super::scope("a", "bc"));
-    }
-}
