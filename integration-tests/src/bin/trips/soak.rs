@@ -1,7 +1,7 @@
 //! Trips of three flights, on airlines that each have their own database and that fail, stall and
 //! answer twice, under coordinators that are killed. The test suite runs a short one too.
 
-use std::{collections::BTreeMap, time::Duration};
+use std::collections::BTreeMap;
 
 use integration_tests::*;
 use nix::sys::signal::Signal;
@@ -18,7 +18,7 @@ pub fn run(trips: i64, rounds: i64) -> String {
     let step = |number| {
         format!(
             "[[saga.step]]\nname = '{number}'\ntopic = '{0}'\ncompensation = '{0}'\ntimeout = '3s'
-            retry = {{ attempts = 3, compensation_attempts = 100, backoff = '50ms', max_backoff = '200ms' }}\n",
+            retry = {{ attempts = 8, compensation_attempts = 100, backoff = '50ms', max_backoff = '200ms' }}\n",
             topic(number)
         )
     };
@@ -38,28 +38,25 @@ pub fn run(trips: i64, rounds: i64) -> String {
     for airline in &airlines {
         airline.db.run("CREATE TRIGGER garble BEFORE INSERT ON walpost.saga_outbox FOR EACH ROW EXECUTE FUNCTION garble()");
     }
-    let count =
-        |which: &str| agency.db.number(&format!("SELECT count(*) FROM walpost.saga_status WHERE {which}"));
-    let events = |event: &str| format!(r#"log @> '[{{"event": "{event}"}}]'"#);
+    let count = |table: &str, which: &str| {
+        agency.db.number(&format!("SELECT count(*) FROM walpost.{table} WHERE {which}"))
+    };
     for round in 0..rounds as usize {
-        let (begun, frozen) = (agency.db.text("SELECT now()"), &participants[round % 3]);
+        let (frozen, ended) = (&participants[round % 3], count("saga_ended", "true"));
         frozen.signal(Signal::SIGSTOP);
         agency.db.run(&format!(
             "SELECT walpost.start_saga('trip', jsonb_build_object('1', flight, '2', flight, '3', flight))
             FROM generate_series(1, {}) AS n, concat('F', n % 100) AS flight",
             (trips + round as i64) / rounds
         ));
-        let timed_out = format!(
-            r#"started_at > '{begun}' AND log @> '[{{"event": "timed out", "step": "{}"}}]'"#,
-            round % 3 + 1
-        );
-        eventually("a step times out", || count(&timed_out) > 0);
+        let timed_out = format!(r#"log @> '[{{"event": "timed out", "step": "{}"}}]'"#, round % 3 + 1);
+        eventually("a step times out", || count("saga_open", &timed_out) > 0);
         frozen.signal(Signal::SIGCONT);
-        eventually("trips are ending", || count(&format!("started_at > '{begun}' AND step IS NULL")) > 0);
+        eventually("trips are ending", || count("saga_ended", "true") > ended);
         std::mem::replace(&mut coordinators[round % 2], coordinator()).kill();
-        holds_within(Duration::from_secs(60), || count("step IS NOT NULL") <= trips / rounds);
+        eventually("most trips have ended", || count("saga_open", "true") <= trips / rounds / 2);
     }
-    eventually("every trip has ended", || count("status IN ('done', 'compensated')") == trips);
+    eventually("every trip has ended", || count("saga_ended", "true") == trips);
     // No late command may do anything either.
     eventually("the last command has left", || {
         agency.db.holds("SELECT count(*) = 0 FROM walpost.saga_outbox")
@@ -68,8 +65,9 @@ pub fn run(trips: i64, rounds: i64) -> String {
     airlines.iter().for_each(|airline| drop(airline.walpost(&["inbox", "--drain"]).exits(0)));
 
     let traces = check(&agency, &airlines);
-    let [failed, timed_out] = ["failed", "timed out"].map(|event| count(&events(event)));
-    assert!(failed > 0 && traces.len() > 3, "the faults must have shown: {traces:?}");
+    let [failed, timed_out] = ["failed", "timed out"]
+        .map(|event| count("saga_ended", &format!(r#"log @> '[{{"event": "{event}"}}]'"#)));
+    assert!(failed > 0 && timed_out > 0 && traces.len() > 3, "the faults must have shown: {traces:?}");
     format!(
         "{trips} trips, {rounds} coordinators killed, {failed} with a failure, {timed_out} with a timeout\n{traces:#?}"
     )
