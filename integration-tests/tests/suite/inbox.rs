@@ -342,3 +342,20 @@ fn a_set_up_that_cannot_work_is_refused_with_its_remedy() {
     }
     assert!(scene.db.holds("SELECT to_regnamespace('walpost') IS NULL AND to_regclass('odd') IS NOT NULL"));
 }
+
+#[test]
+fn check_finds_what_would_stop_an_inbox_or_a_saga_and_changes_nothing() {
+    let saga = "[[saga]]\nname = 'trip'\nstep = [{ name = 'a', topic = '$NAME' }]";
+    let scene = scene(BANK, 1, &format!("{PAY}\n{saga}"));
+    scene.walpost(&["check"]).exits(0).saying("has all that group").saying("saga trip");
+    assert!(scene.db.holds("SELECT to_regnamespace('walpost') IS NULL"));
+    scene.spawn(&["saga"]).says("relaying from slot").stop();
+    pay(&scene, [1]);
+    drain(&scene).exits(0);
+    scene.walpost(&["check"]).exits(0);
+    pay(&scene, [2, 3]);
+    scene.kafka.expire(&scene.topic(), 0, 2);
+    scene.walpost(&["check"]).exits(1).saying("offsets 1 to 1 expired");
+    scene.db.run("DROP FUNCTION pay");
+    scene.walpost(&["check"]).exits(1).saying("CREATE FUNCTION public.pay");
+}

@@ -18,7 +18,13 @@ use crate::{
 pub async fn check(cli::Report { format, target }: cli::Report, stop: &CancellationToken) -> Result<Status> {
     let config = Config::load(&target)?;
     let (relay, mut checklist) = (config.relay()?, Checklist::default());
-    stop.run_until_cancelled(relay.check(&mut checklist)).await.ok_or_else(interrupted)?;
+    let checks = async {
+        if config.relays {
+            relay.check(&mut checklist).await;
+        }
+        super::saga::check(&config, &mut checklist).await
+    };
+    stop.run_until_cancelled(checks).await.ok_or_else(interrupted)??;
     format.print(&checklist, findings);
     Ok(if checklist.count(Level::Error) == 0 { Status::Done } else { Status::Finding })
 }

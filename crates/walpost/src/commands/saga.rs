@@ -106,7 +106,6 @@ async fn coordinate(config: &Config, relay: Relay, http: Http, stop: &Cancellati
 }
 
 /// Tests each `[[inbox]]` and `[[saga]]` section, and the relay that sagas need.
-#[expect(dead_code, reason = "`walpost check` is to call it")]
 pub(super) async fn check(config: &Config, list: &mut Checklist) -> Result<()> {
     inbox::check(config, list).await?;
     let definitions = Definition::parse_all(&config.file.saga)?;

@@ -20,6 +20,8 @@ use crate::cli::{Servers, Target};
 #[derive(Clone)]
 pub struct Config {
     pub file: File,
+    /// False for a file that has inboxes or sagas, and no outbox.
+    pub relays: bool,
     servers: Servers,
 }
 
@@ -29,6 +31,8 @@ impl Config {
         file.name = target.name.clone().or(file.name);
         file.postgres.slot = target.slot.clone().unwrap_or(file.postgres.slot);
         file.postgres.publication = target.publication.clone().or(file.postgres.publication);
+        let consumes = !file.inbox.is_empty() || !file.saga.is_empty();
+        let relays = !consumes || !file.outbox.is_empty() || target.table.is_some();
         if file.outbox.is_empty() {
             file.outbox.push(OutboxConfig::default());
         }
@@ -40,7 +44,7 @@ impl Config {
                     .help("leave it out; to pick one for replay or verify, use --outbox"));
             }
         }
-        Ok(Self { file, servers: target.servers.clone() })
+        Ok(Self { file, relays, servers: target.servers.clone() })
     }
 
     /// References are looked up on each call, so that a secret in a file can be rotated.
