@@ -5,7 +5,8 @@ WARM_JVM := -Xms2g -Xmx2g -XX:+UseParallelGC
 SEEDS ?= 1 2 3 4 5 6 7 8
 FAULTS ?= 125
 
-.PHONY: tools debug release demo test test-integration test-versions lint chaos bench fuzz
+.PHONY: tools debug release demo test test-integration test-versions lint chaos fuzz example trips handover \
+	bench bench-peers bench-patterns dist lint-packages test-msk
 
 # librdkafka is built from source.
 tools:
@@ -42,6 +43,22 @@ lint: tools
 
 chaos: debug
 	target/debug/chaos $(FAULTS) $(SEEDS)
+
+example: debug
+	integration-tests/examples/run "$(NAME)" target/debug/walpost
+
+trips: debug
+	target/debug/trips
+
+handover: debug
+	target/debug/handover $(PARTS)
+
+bench-peers:
+	$(MAKE) bench PARTS=peers
+
+bench-patterns: release
+	KAFKA_JAVA_OPTIONS="$(WARM_JVM)" target/release/bench-inbox
+	KAFKA_JAVA_OPTIONS="$(WARM_JVM)" target/release/bench-sagas
 
 bench: release
 	KAFKA_JAVA_OPTIONS="$(WARM_JVM)" target/release/bench $(PARTS)

@@ -163,6 +163,8 @@ pub struct Settings {
     pub free_slots: u32,
     pub max_slot_wal_keep_size: String,
     pub provider: Provider,
+    #[serde(skip)]
+    pooled: bool,
 }
 
 impl Settings {
@@ -178,7 +180,7 @@ impl Settings {
             'standbys', greatest((SELECT count(*) FROM pg_replication_slots WHERE slot_type = 'physical'),
                 (SELECT count(*) FROM pg_stat_replication JOIN pg_stat_activity a USING (pid) WHERE a.datid IS NULL)))"
         );
-        connection.json(&sql).await
+        Ok(Self { pooled: connection.announced_pid != Some(connection.pid), ..connection.json(&sql).await? })
     }
 
     /// Refuses a server on which the relay cannot work, or would do harm.
@@ -207,6 +209,14 @@ impl Settings {
     pub fn doubts(&self, primary: &Primary) -> Vec<Error> {
         let mut doubts = Vec::new();
         doubts.extend(known_bugs(primary.server.version));
+        if self.pooled {
+            doubts.push(
+                Error::config(
+                    "a pooler or a proxy stands in between, and walpost needs each session to itself",
+                )
+                .help("connect to PostgreSQL directly, unless it only passes connections through"),
+            );
+        }
         if self.standbys > 0 && self.synchronized_standby_slots.as_deref() == Some("") {
             doubts.push(
                 Error::config("the relay can get ahead of the standbys, so a failover can leave Kafka with events that the database lost")

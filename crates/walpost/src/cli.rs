@@ -72,6 +72,7 @@ pub enum Command {
 
     /// Print a walpost config for a Debezium connector
     Import(crate::commands::import::Arguments),
+
     /// Consume topics into PostgreSQL, with exactly-once effect
     Inbox(crate::commands::inbox::Arguments),
 

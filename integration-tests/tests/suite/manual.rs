@@ -61,6 +61,11 @@ fn every_config_key_is_documented() {
         "[kafka.create_topics]",
         "[[outbox]]",
         "[[outbox]]\n[outbox.cloudevents]",
+        "[debezium]",
+        "[[inbox]]",
+        "[[saga]]",
+        "[[saga]]\n[[saga.step]]",
+        "[[saga]]\n[[saga.step]]\n[saga.step.retry]",
     ];
     for section in sections {
         fs::write(&file, format!("{section}\nzzz = 1")).unwrap();

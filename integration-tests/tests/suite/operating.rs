@@ -118,7 +118,7 @@ fn check_tries_sample_rows_against_their_topics() {
 }
 
 #[test]
-fn a_pooler_in_between_is_refused() {
+fn a_pooler_in_between_is_named() {
     let scene = Scene::new(OUTBOX);
     let (port, config) = (free_port(), scratch("pgbouncer"));
     let server = format!(
@@ -129,8 +129,9 @@ fn a_pooler_in_between_is_refused() {
     fs::write(&config, format!("[databases]\n* = {server}\n[pgbouncer]\nlisten_addr = 127.0.0.1\nlisten_port = {port}\nunix_socket_dir =\nauth_type = any\n{user}")).unwrap();
     let _pooler = Process::spawn(tool("/usr/sbin/pgbouncer", "pgbouncer").arg(config)).says("process up");
     let url = scene.postgres.url_at(&[port], &scene.name);
-    scene.walpost(&["check", "--postgres", &url]).exits(1).saying("connect to PostgreSQL directly");
-    scene.walpost(&["run", "--postgres", &url]).exits(2).saying("connect to PostgreSQL directly");
+    let checked = scene.walpost(&["check", "--postgres", &url]);
+    checked.saying("a pooler or a proxy stands in between").saying("connect to PostgreSQL directly");
+    assert!(!scene.walpost(&["check"]).exits(0).stdout.contains("pooler"));
 }
 
 #[test]

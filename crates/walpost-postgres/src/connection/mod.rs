@@ -39,13 +39,15 @@ pub struct Connection {
     pub(crate) io: Box<dyn socket::Io>,
     pub(crate) buffer: BytesMut,
     pub pid: i32,
+    /// The pid that came with the login. A pooler makes one up.
+    pub(crate) announced_pid: Option<i32>,
     /// The last warning from the server.
     pub(crate) warning: Option<Error>,
 }
 
 impl Connection {
     fn new(io: Box<dyn socket::Io>) -> Self {
-        Self { io, buffer: BytesMut::new(), pid: 0, warning: None }
+        Self { io, buffer: BytesMut::new(), pid: 0, announced_pid: None, warning: None }
     }
 
     /// Runs quick statements and returns the cells of the last row that they give.
@@ -143,6 +145,7 @@ impl Connection {
                         .ok_or_else(|| lost("a row is malformed"));
                 }
                 Ok((b'E', payload)) => failure = Some(from_server(&payload)),
+                Ok((b'K', mut payload)) => self.announced_pid = payload.try_get_i32().ok(),
                 Ok((b'N', payload)) => self.warning = Some(from_server(&payload)),
                 Ok((b'Z', _)) => return failure.map_or(Ok(None), Err),
                 Ok(_) => {}
