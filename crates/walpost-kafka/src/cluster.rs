@@ -49,14 +49,19 @@ pub struct TopicRules {
 }
 
 impl Cluster {
-    /// Returns once a broker has answered.
+    /// Returns once a broker has answered. Only here is a refused login final, so `kafka` must hold
+    /// secrets that were read just now.
     pub async fn connect(kafka: &Kafka) -> Result<Self> {
+        if let Some(tokens) = kafka.tokens.clone() {
+            blocking(move || tokens.current()).await?;
+        }
         // With this isolation level, a partition's end lies past any open transaction.
         let admin =
             kafka.client(&[("isolation.level", "read_uncommitted")]).create_with_context(Context::new(kafka));
         let admin = Arc::new(Detached::new(admin.map_err(misconfigured)?));
         let cluster = Self { kafka: kafka.clone(), admin, reader: Reader::new(kafka)? };
-        cluster.topic(&kafka.name.checkpoint_topic()).await?;
+        let answer = cluster.topic(&kafka.name.checkpoint_topic()).await;
+        answer.map_err(|error| cluster.reader.consumer().context().refusal().unwrap_or(error))?;
         Ok(cluster)
     }
 

@@ -1,12 +1,19 @@
 //! The `[kafka]` section of the config, and the settings of each kind of client.
 
-use std::collections::BTreeMap;
+use std::{collections::BTreeMap, sync::Arc};
 
-use rdkafka::{ClientConfig, config::RDKafkaLogLevel, error::KafkaError, types::RDKafkaConfRes};
+use rdkafka::{
+    ClientConfig,
+    config::{NativeClientConfig, RDKafkaLogLevel},
+    error::KafkaError,
+    types::RDKafkaConfRes,
+};
 use secrecy::{ExposeSecret, SecretString};
 use serde::{Deserialize, Deserializer};
 use serde_json::Value;
 use walpost_core::{Error, RelayName, Result};
+
+use crate::token::{TokenSource, Tokens};
 
 /// Properties that a guarantee rests on, the values that keep it, and the reason.
 const GUARDED: [(&[&str], &[&str], &str); 10] = [
@@ -51,6 +58,8 @@ pub struct KafkaConfig {
     pub delivery: Delivery,
     #[serde(deserialize_with = "properties")]
     pub properties: BTreeMap<String, SecretString>,
+    /// Logs in with OAUTHBEARER, where librdkafka does not fetch the token itself.
+    pub token: Option<TokenSource>,
     /// Names, in which a last `*` matches any ending. An event for another topic is a bad event.
     pub allowed_topics: Option<Vec<String>>,
     pub create_topics: Option<NewTopics>,
@@ -111,6 +120,7 @@ pub struct Kafka {
     pub brokers: String,
     pub name: RelayName,
     pub config: KafkaConfig,
+    pub(crate) tokens: Option<Arc<Tokens>>,
 }
 
 impl Kafka {
@@ -129,9 +139,64 @@ impl Kafka {
                     .help("remove it from properties"));
             }
         }
-        let kafka = Self { brokers, name, config: config.clone() };
-        kafka.client(&[]).create_native_config().map_err(misconfigured)?;
+        // Left to librdkafka, OpenSSL would free its state at exit, under clients that are still closing.
+        openssl::init();
+        let tokens = config.token.as_ref().map(Tokens::new).transpose()?.map(Arc::new);
+        let kafka = Self { brokers, name, config: config.clone(), tokens };
+        kafka.require_coherent_login(&kafka.client(&[]).create_native_config().map_err(misconfigured)?)?;
         Ok(kafka)
+    }
+
+    /// librdkafka ignores the settings of a protocol that is not switched on, and would go in the clear.
+    fn require_coherent_login(&self, settings: &NativeClientConfig) -> Result<()> {
+        let is = |name, part| settings.get(name).is_ok_and(|value| value.to_lowercase().contains(part));
+        let unused = |layer: &'static str| {
+            let mut given = self.config.properties.keys();
+            given.find(|name| name.starts_with(layer) && !is("security.protocol", layer))
+        };
+        if let Some(name) = unused("sasl").or_else(|| unused("ssl")) {
+            return Err(Error::config(format!(
+                "the Kafka property {name} has no effect with this security.protocol"
+            ))
+            .help(
+                "set security.protocol to SASL_SSL, SSL or SASL_PLAINTEXT, as the broker's listener has it",
+            ));
+        }
+        let sasl = is("security.protocol", "sasl");
+        let bearer = sasl && is("sasl.mechanisms", "oauthbearer");
+        let fetches =
+            is("sasl.oauthbearer.method", "oidc") || is("enable.sasl.oauthbearer.unsecure.jwt", "true");
+        let (message, help) = match self.tokens {
+            Some(_) if !bearer || fetches => (
+                "token under [kafka] does not go with the login that properties ask for",
+                "remove sasl.mechanism, sasl.oauthbearer.method and security.protocol, or remove token",
+            ),
+            None if bearer && !fetches => (
+                "OAUTHBEARER has no source of tokens",
+                r#"set token = { file = "PATH" } or { msk = "REGION" } under [kafka], or sasl.oauthbearer.method = "oidc""#,
+            ),
+            None if sasl && is("sasl.mechanisms", "gssapi") => (
+                "sasl.mechanism is left out or GSSAPI, and walpost has no Kerberos",
+                "set it to PLAIN, SCRAM-SHA-256, SCRAM-SHA-512 or OAUTHBEARER",
+            ),
+            _ => return Ok(()),
+        };
+        Err(Error::config(message).help(help))
+    }
+
+    /// The properties that follow from the rest, unless the user sets them.
+    fn implied(&self) -> impl Iterator<Item = (&'static str, &'static str)> {
+        let (bearer, lacks) = (self.tokens.is_some(), |name| self.property(name).is_none());
+        // A built-in OpenSSL does not know where this system keeps its CAs.
+        let probe = cfg!(feature = "vendored") && std::env::var_os("SSL_CERT_FILE").is_none();
+        [
+            ("security.protocol", "SASL_SSL", bearer),
+            ("sasl.mechanism", "OAUTHBEARER", bearer && lacks("sasl.mechanisms")),
+            ("ssl.ca.location", "probe", probe && lacks("ssl.ca.pem")),
+            ("https.ca.location", "probe", probe && lacks("https.ca.pem")),
+        ]
+        .into_iter()
+        .filter_map(|(name, value, applies)| applies.then_some((name, value)))
     }
 
     /// A client's settings: `defaults`, and then the user's properties.
@@ -151,6 +216,7 @@ impl Kafka {
         // Users set these out of habit, and each suits only some of our clients or none.
         let given =
             given.filter(|(name, _)| !matches!(*name, "enable.gapless.guarantee" | "message.max.bytes"));
+        client.extend(self.implied().map(|(name, value)| (name.into(), value.into())));
         for (name, value) in common.into_iter().chain(defaults.iter().copied()).chain(given) {
             client.set(name, value);
         }
@@ -194,6 +260,10 @@ pub fn misconfigured(error: KafkaError) -> Error {
     match error {
         KafkaError::ClientConfig(RDKafkaConfRes::RD_KAFKA_CONF_UNKNOWN, _, name, _) => {
             Error::config(format!("there is no Kafka property {name}")).help(help)
+        }
+        KafkaError::ClientConfig(_, why, ..) if why.contains("depends on libcurl") => {
+            Error::config("this build of walpost cannot fetch tokens with OIDC")
+                .help("use the tarball or the image, or build it afresh with libcurl's headers installed")
         }
         KafkaError::ClientConfig(_, why, name, value) if !value.is_empty() => Error::config(format!(
             "the Kafka property {name} cannot be set so: {}",
