@@ -27,8 +27,12 @@ pub struct Postgres {
 impl Postgres {
     /// What the URL leaves out comes from the `PG*` variables, as in libpq.
     pub fn new(config: &PostgresConfig) -> Result<Self> {
-        let variable = |name: &str| std::env::var(name).ok();
-        if config.url.is_none() && ["PGHOST", "PGDATABASE"].into_iter().all(|name| variable(name).is_none()) {
+        let variable = |name: &str| std::env::var(name).ok().filter(|value| !value.is_empty());
+        if config.url.is_none()
+            && ["PGHOST", "PGHOSTADDR", "PGDATABASE", "PGSERVICE"]
+                .into_iter()
+                .all(|name| variable(name).is_none())
+        {
             return Err(Error::config("no database is given")
                 .help("pass --postgres postgres://USER@HOST/DATABASE, or set url under [postgres]"));
         }

@@ -28,10 +28,14 @@ pub fn from_server(payload: &[u8]) -> Error {
 /// Adds the remedy to an error that came while logging in.
 pub fn at_login(mut error: Error, user: &str, database: &str, replication: bool) -> Error {
     let (role, quoted_database) = (quote_identifier(user), quote_identifier(database));
+    let says = |phrase| error.message.contains(phrase);
     let help = match error.origin.as_ref().map_or("", |origin| &origin.sqlstate) {
         "28P01" => format!(
             "correct the password in the URL or PGPASSWORD, or set it: ALTER ROLE {role} PASSWORD '...';"
         ),
+        "28000" if says("certificate") => {
+            format!("give sslcert and sslkey, of a certificate whose CN is {user}")
+        }
         "28000" => format!(
             "the role must exist (CREATE ROLE {role} LOGIN REPLICATION PASSWORD '...';) and pg_hba.conf must let it into {database}"
         ),
@@ -41,6 +45,15 @@ pub fn at_login(mut error: Error, user: &str, database: &str, replication: bool)
         "08P01" if replication => {
             error.kind = ErrorKind::Config;
             "connect to PostgreSQL directly: a pooler seems to stand in between".into()
+        }
+        // The server's TLS alerts, of which OpenSSL gives only the text.
+        "" if says("alert protocol version") => {
+            error.kind = ErrorKind::Config;
+            "the server and ssl_min_protocol_version have no version of TLS in common".into()
+        }
+        "" if says("alert") && (says("unknown ca") || says("certificate")) => {
+            error.kind = ErrorKind::Config;
+            "sslcert must be in date, and signed by a CA in the server's ssl_ca_file".into()
         }
         _ => return error,
     };

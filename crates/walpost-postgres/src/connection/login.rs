@@ -45,7 +45,8 @@ impl Connection {
         if info.channel_binding == ChannelBinding::Require && !(offers_binding && binding.is_some()) {
             return Err(Error::config(
                 "channel_binding=require, but the server does not offer SCRAM over TLS",
-            ));
+            )
+            .help("use hostssl and scram-sha-256 for this role in pg_hba.conf, or lower channel_binding"));
         }
         if method != auth::OK {
             let password = info.password_for(host).ok_or_else(|| {

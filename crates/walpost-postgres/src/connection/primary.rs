@@ -2,7 +2,7 @@
 
 use serde::Deserialize;
 use tokio::time::timeout;
-use walpost_core::{Error, Result, checkpoint::Server};
+use walpost_core::{Error, ErrorKind, Result, checkpoint::Server};
 
 use super::{
     Connection,
@@ -64,7 +64,13 @@ impl Primary {
     }
 
     pub async fn connect(&self) -> Result<Connection> {
-        self.open(false).await
+        self.open(false).await.map_err(|mut error| {
+            // It has let us in before, so the password may have been rotated since it was read.
+            if is_refused_login(&error) {
+                error.kind = ErrorKind::Transient;
+            }
+            error
+        })
     }
 
     /// A connection that takes replication commands as well as SQL.
@@ -73,6 +79,7 @@ impl Primary {
             Err(denied) if denied.is("42501") => Err(denied.help(
                 Role::find(&mut self.connect().await?, self.postgres.user()).await?.replication_grant(),
             )),
+            Err(refused) if is_refused_login(&refused) => self.connect().await.and(Err(refused)),
             outcome => outcome,
         }
     }
@@ -96,6 +103,10 @@ impl Primary {
         }
         Ok(connection)
     }
+}
+
+fn is_refused_login(error: &Error) -> bool {
+    error.is("28P01") || error.is("28000")
 }
 
 async fn open(postgres: &Postgres, host: &Host, replication: bool) -> Result<(Connection, Server)> {

@@ -29,6 +29,14 @@ use super::{
     errors::lost,
 };
 
+/// Where systems keep their CAs, which an OpenSSL that is built in does not know.
+const SYSTEM_BUNDLES: [&str; 4] = [
+    "/etc/ssl/certs/ca-certificates.crt",
+    "/etc/pki/tls/certs/ca-bundle.crt",
+    "/etc/ssl/ca-bundle.pem",
+    "/etc/ssl/cert.pem",
+];
+
 pub trait Io: AsyncRead + AsyncWrite + Unpin + Send + Sync {}
 impl<T: AsyncRead + AsyncWrite + Unpin + Send + Sync> Io for T {}
 
@@ -88,7 +96,7 @@ async fn handshake(tcp: TcpStream, host: &Host, tls: &Tls) -> Result<Socket> {
 fn session(host: &Host, tls: &Tls) -> Result<Ssl> {
     let unusable = |what: &'static str| {
         move |error: ErrorStack| {
-            Error::config(format!("{what} cannot be used: {error}")).help("give the path of a PEM file")
+            Error::config(format!("{what} cannot be used: {error}")).help("give the path of a PEM file; a key must match sslcert, and an encrypted one needs sslpassword")
         }
     };
     let mut builder = SslConnector::builder(SslMethod::tls_client()).map_err(lost)?;
@@ -100,7 +108,12 @@ fn session(host: &Host, tls: &Tls) -> Result<Ssl> {
         return Err(Error::config("sslmode=verify-ca needs a CA").help("add sslrootcert=FILE"));
     } else if tls.mode < SslMode::VerifyCa {
         builder.set_verify(SslVerifyMode::NONE);
+    } else if let Some(bundle) = SYSTEM_BUNDLES.iter().find(|path| Path::new(path).exists())
+        && std::env::var_os("SSL_CERT_FILE").is_none()
+    {
+        builder.set_ca_file(bundle).map_err(unusable("the system's bundle of CAs"))?;
     }
+    builder.set_min_proto_version(Some(tls.oldest)).map_err(lost)?;
     if let Some(crl) = &tls.crl {
         let store = builder.cert_store_mut();
         store

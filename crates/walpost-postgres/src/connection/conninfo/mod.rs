@@ -1,14 +1,19 @@
 //! Reads a connection string as libpq does: a URL or `key=value` pairs, then the `PG*` variables.
 //! No error repeats the text, which may hold a password.
 
-use std::{collections::HashMap, fmt, path::PathBuf, time::Duration};
+mod syntax;
 
-use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, percent_decode_str, utf8_percent_encode};
+use std::{fmt, path::PathBuf, time::Duration};
+
+use openssl::ssl::SslVersion;
 use secrecy::SecretString;
+use syntax::{unescaped, without_secrets};
 use walpost_core::nearest;
 
+const USUAL_SOCKETS: &str = "/var/run/postgresql";
+
 /// Each key that has an effect, and its variable.
-const KEYS: [(&str, &str); 17] = [
+const KEYS: [(&str, &str); 18] = [
     ("host", "PGHOST"),
     ("hostaddr", "PGHOSTADDR"),
     ("port", "PGPORT"),
@@ -26,10 +31,20 @@ const KEYS: [(&str, &str); 17] = [
     ("sslkey", "PGSSLKEY"),
     ("sslpassword", ""),
     ("sslcrl", "PGSSLCRL"),
+    ("ssl_min_protocol_version", "PGSSLMINPROTOCOLVERSION"),
+];
+
+/// libpq's keys that walpost lacks. To ignore one would lead to another server, or drop a safeguard.
+const LACKING: [(&str, &str); 5] = [
+    ("gssencmode", "PGGSSENCMODE"),
+    ("require_auth", "PGREQUIREAUTH"),
+    ("requirepeer", "PGREQUIREPEER"),
+    ("service", "PGSERVICE"),
+    ("sslcrldir", "PGSSLCRLDIR"),
 ];
 
 /// libpq's keys for what walpost must decide itself, or always does.
-const IGNORED: [&str; 12] = [
+const IGNORED: [&str; 13] = [
     "client_encoding",
     "fallback_application_name",
     "keepalives",
@@ -39,6 +54,7 @@ const IGNORED: [&str; 12] = [
     "load_balance_hosts",
     "replication",
     "sslcompression",
+    "sslnegotiation",
     "sslsni",
     "target_session_attrs",
     "tcp_user_timeout",
@@ -84,6 +100,7 @@ impl fmt::Display for Host {
 #[derive(Clone, Debug)]
 pub struct Tls {
     pub mode: SslMode,
+    pub oldest: SslVersion,
     pub root_cert: Option<PathBuf>,
     pub crl: Option<PathBuf>,
     pub cert: Option<PathBuf>,
@@ -108,18 +125,14 @@ pub enum ChannelBinding {
     Require,
 }
 
-type Pairs = HashMap<String, String>;
-
 impl ConnInfo {
     pub fn parse(text: &str, variable: impl Fn(&str) -> Option<String>) -> Result<Self, String> {
-        let text = text.trim();
-        let mut pairs = match text.split_once("://") {
-            Some(("postgres" | "postgresql" | "jdbc:postgresql", rest)) => url(rest)?,
-            Some((scheme, _)) if !scheme.contains('=') => return Err("it must start with postgres://".into()),
-            _ => key_values(text)?,
-        };
-        if pairs.get("gssencmode").is_some_and(|mode| mode != "require") {
-            pairs.remove("gssencmode");
+        let mut pairs = syntax::pairs(text.trim())?;
+        for (key, name) in LACKING {
+            let value = pairs.remove(key).or_else(|| variable(name)).unwrap_or_default();
+            if !matches!((key, value.as_str()), (_, "") | ("gssencmode", "disable" | "prefer")) {
+                return Err(format!("walpost does not support {key}, or its variable {name}"));
+            }
         }
         let known = || KEYS.iter().map(|(key, _)| *key).chain(IGNORED);
         if let Some(unknown) = pairs.keys().find(|key| known().all(|known| known != *key)) {
@@ -184,6 +197,11 @@ impl ConnInfo {
             },
             tls: Tls {
                 mode,
+                oldest: match get("ssl_min_protocol_version").as_deref() {
+                    None | Some("TLSv1" | "TLSv1.1" | "TLSv1.2") => SslVersion::TLS1_2,
+                    Some("TLSv1.3") => SslVersion::TLS1_3,
+                    Some(_) => return Err("ssl_min_protocol_version must be TLSv1.2 or TLSv1.3".into()),
+                },
                 root_cert: file("sslrootcert", ".postgresql/root.crt").filter(|_| !system_roots),
                 crl: file("sslcrl", ".postgresql/root.crl"),
                 cert: file("sslcert", ".postgresql/postgresql.crt"),
@@ -195,7 +213,7 @@ impl ConnInfo {
 
     /// The password that was given, or else the first line of the password file that matches.
     pub fn password_for(&self, host: &Host) -> Option<SecretString> {
-        let name = if host.is_unix() { "localhost" } else { &host.name };
+        let name = if host.name == USUAL_SOCKETS { "localhost" } else { &host.name };
         let wanted = [name, &host.port.to_string(), &self.database, &self.user];
         let matching = |line: &str| {
             let mut chars = line.chars();
@@ -205,99 +223,6 @@ impl ConnInfo {
         let from_file = || std::fs::read_to_string(self.passfile.as_ref()?).ok()?.lines().find_map(matching);
         self.password.clone().or_else(from_file)
     }
-}
-
-fn url(text: &str) -> Result<Pairs, String> {
-    let decode =
-        |text: &str| percent_decode_str(text).decode_utf8().map(String::from).or(Err("it is not UTF-8"));
-    let authority = &text[..text.find('/').unwrap_or(text.len())];
-    let (credentials, rest) = authority.rfind('@').map_or(("", text), |at| (&text[..at], &text[at + 1..]));
-    let (rest, query) = rest.split_once('?').unwrap_or((rest, ""));
-    let (addresses, database) = rest.split_once('/').unwrap_or((rest, ""));
-    if database.contains('@') {
-        return Err("its password seems to hold a /".into());
-    }
-    let (user, password) = credentials.split_once(':').unwrap_or((credentials, ""));
-    let (hosts, ports): (Vec<_>, Vec<_>) = addresses
-        .split(',')
-        .map(|address| match address.strip_prefix('[').and_then(|rest| rest.split_once(']')) {
-            Some((host, port)) => (host, port.trim_start_matches(':')),
-            None => address.split_once(':').unwrap_or((address, "")),
-        })
-        .unzip();
-    let (hosts, ports) = (hosts.join(","), ports.join(","));
-    let parts =
-        [("user", user), ("password", password), ("host", &hosts), ("port", &ports), ("dbname", database)];
-    let parameters = query
-        .split('&')
-        .filter(|pair| !pair.is_empty())
-        .map(|pair| pair.split_once('=').unwrap_or((pair, "")));
-    let mut pairs = Pairs::new();
-    for (key, value) in parts.into_iter().chain(parameters) {
-        let (key, value) =
-            if (key, value) == ("ssl", "true") { ("sslmode", "require") } else { (key, value) };
-        pairs.insert(decode(key)?, decode(value)?);
-    }
-    Ok(pairs)
-}
-
-fn without_secrets(pairs: &Pairs) -> String {
-    const RESERVED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'.').remove(b'-').remove(b'_').remove(b',');
-    let get = |key: &str| {
-        pairs
-            .get(key)
-            .map(|value| utf8_percent_encode(value, RESERVED).to_string())
-            .filter(|value| value.contains(|c| c != ','))
-    };
-    let (host, port) =
-        (get("host").unwrap_or_default(), get("port").map(|port| format!(":{port}")).unwrap_or_default());
-    // Only a plain host goes before the path. Lists, socket paths and IPv6 addresses become parameters.
-    let plain = !host.contains([',', '%']) && !port.contains(',');
-    let placed = |key: &str| {
-        matches!(key, "user" | "dbname" | "password" | "sslpassword")
-            || plain && matches!(key, "host" | "port")
-    };
-    let rest: Vec<_> = KEYS
-        .iter()
-        .filter(|(key, _)| !placed(key))
-        .filter_map(|(key, _)| Some(format!("{key}={}", get(key)?)))
-        .collect();
-    let user = get("user").map(|user| user + "@").unwrap_or_default();
-    let address = if plain { host + &port } else { String::new() };
-    format!("postgres://{user}{address}/{}?{}", get("dbname").unwrap_or_default(), rest.join("&"))
-        .trim_end_matches('?')
-        .into()
-}
-
-fn key_values(mut text: &str) -> Result<Pairs, String> {
-    let mut pairs = Pairs::new();
-    while !text.is_empty() {
-        let (key, rest) =
-            text.split_once('=').ok_or("it is neither a postgres:// URL nor key=value pairs")?;
-        let rest = rest.trim_start();
-        let quoted = rest.starts_with('\'');
-        let mut chars = rest[usize::from(quoted)..].chars();
-        let (value, ended) = unescaped(&mut chars, |c| if quoted { c == '\'' } else { c.is_whitespace() });
-        if quoted && !ended {
-            return Err("a ' is not closed".into());
-        }
-        pairs.insert(key.trim().to_owned(), value);
-        text = chars.as_str().trim_start();
-    }
-    Ok(pairs)
-}
-
-/// Reads up to an `end` that no backslash escapes, and says whether there was one.
-fn unescaped(chars: &mut std::str::Chars, end: impl Fn(char) -> bool) -> (String, bool) {
-    let mut text = String::new();
-    while let Some(c) = chars.next() {
-        match c {
-            '\\' => text.extend(chars.next()),
-            _ if end(c) => return (text, true),
-            _ => text.push(c),
-        }
-    }
-    (text, false)
 }
 
 fn hosts(
@@ -319,7 +244,7 @@ fn hosts(
             .map_or(Ok(5432), |port| port.parse())
             .or(Err("its port is no number"))?;
         let address = item(&addresses, at);
-        let name = item(&names, at).or(address.clone()).unwrap_or_else(|| "/var/run/postgresql".into());
+        let name = item(&names, at).or(address.clone()).unwrap_or_else(|| USUAL_SOCKETS.into());
         Ok(Host { name, address, port })
     };
     (0..count).map(host).collect()
@@ -367,6 +292,7 @@ mod tests {
             "password=a hunter=2",
             "mysql://me:hunter2@db",
             "password='hunter2",
+            "postgres://me%00options%00hunter@db",
         ] {
             assert!(!parse(text).unwrap_err().contains("hunter"), "{text}");
         }
