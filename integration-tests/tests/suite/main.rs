@@ -14,4 +14,5 @@ mod mapping;
 mod operating;
 mod retained;
 mod sagas;
+mod security;
 mod start;
