@@ -1,0 +1,8 @@
+global:
+  scrape_interval: 5s
+  evaluation_interval: 5s
+rule_files: [alerts.yml]
+scrape_configs:
+  - job_name: walpost
+    static_configs:
+      - targets: ["relay-a:8080", "relay-b:8080"]
