@@ -12,8 +12,7 @@ fn allow_documented(broker: &Broker, scene: &Scene, user: &str, purpose: &str) {
         .lines()
         .map(|line| line.split('|').map(|cell| cell.trim_matches([' ', '`'])).collect::<Vec<_>>());
     let rows = rows.skip_while(|cells| !cells.contains(&"Operations"));
-    let rows: Vec<_> =
-        rows.filter(|cells| cells.len() == 6 && cells[1].replace('`', "").starts_with(purpose)).collect();
+    let rows: Vec<_> = rows.filter(|cells| cells.len() == 6 && cells[1] == purpose).collect();
     assert!(!rows.is_empty(), "the manual has no ACL for {purpose}");
     for cells in rows {
         let name =
@@ -40,13 +39,15 @@ fn the_least_grants_and_acls_are_enough() {
     scene.kafka.create_topic(&scene.own_topic("dead-letters"), 1, &[("retention.ms", "-1")]);
     scene.spawn(&["run"]).says("grant the ACLs").stop();
 
-    allow_documented(&broker, &scene, "least", "run");
+    allow_documented(&broker, &scene, "least", "the relay");
     for mode in Mode::BOTH {
         scene.insert(2);
         scene.drain(&mode.flags());
     }
     assert_eq!(scene.ids(), [1, 2, 3, 4]);
     assert!(scene.db.holds("SELECT every(sent IS NOT NULL) FROM outbox"));
+    scene.walpost(&["check"]).exits(0);
+    scene.walpost(&["status"]).exits(0);
     scene.walpost(&["replay", "--where", "id = 1"]).exits(0);
     assert_eq!(scene.ids(), [1, 2, 3, 4, 1]);
 
@@ -66,7 +67,7 @@ fn a_denied_topic_is_waited_for() {
     let try_in = |mode: Mode| {
         let scene =
             broker.scene(broker.sasl, &format!("[kafka]\ndelivery = {:?}\n{config}", mode.flags()[1]));
-        for purpose in ["run", "making its own topics"] {
+        for purpose in ["the relay", "making its own topics"] {
             allow_documented(&broker, &scene, "denied", purpose);
         }
         let ids_in = |topic: &str| -> BTreeSet<i64> {

@@ -92,6 +92,26 @@ fn a_bad_token_or_source_is_refused() {
     }
 }
 
+/// librdkafka gives it the same code as a refusal.
+#[test]
+fn a_connection_that_breaks_while_logging_in_is_tried_again() {
+    let (broker, file) = (Broker::shared(), scratch("token"));
+    rotate(&file, &jwt(now() + 600));
+    let config = format!("[kafka]\ntoken.file = {file:?}\nproperties.security.protocol = 'SASL_PLAINTEXT'");
+    let proxies = [&b"OAUTHBEARER"[..], b"auth=Bearer"].map(|step| {
+        let proxy = Proxy::to(broker.gated);
+        proxy.tap(move |_, piece| match piece.windows(step.len()).any(|part| part == step) {
+            true => Flow::Delay,
+            false => Flow::Pass,
+        });
+        proxy
+    });
+    let scenes = proxies.each_ref().map(|proxy| broker.scene(proxy.port, &config));
+    for relay in scenes.each_ref().map(|scene| scene.spawn(&["run"])) {
+        relay.says("bootstrap: SASL ").says("trying again").stop();
+    }
+}
+
 /// A token endpoint for the client `relay` with the secret `right`. It hangs up while `down` is set.
 fn identity_provider(down: Arc<AtomicBool>) -> String {
     let listener = TcpListener::bind("127.0.0.1:0").unwrap();
