@@ -16,7 +16,7 @@ LABEL org.opencontainers.image.title="walpost" \
       org.opencontainers.image.licenses="MIT OR Apache-2.0"
 COPY --from=build /unpacked /usr/local
 USER 65532:65532
-ENV WALPOST_HTTP=0.0.0.0:8080
-EXPOSE 8080
+ENV WALPOST_HTTP=0.0.0.0:9464
+EXPOSE 9464
 ENTRYPOINT ["/usr/local/bin/walpost"]
 CMD ["run"]

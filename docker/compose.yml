@@ -49,11 +49,11 @@ services:
 
   relay-a:
     <<: *relay
-    ports: ["127.0.0.1:8081:8080"]
+    ports: ["127.0.0.1:9464:9464"]
 
   relay-b:
     <<: *relay
-    ports: ["127.0.0.1:8082:8080"]
+    ports: ["127.0.0.1:9465:9464"]
 
   prometheus:
     image: prom/prometheus:v3.5.0

@@ -43,3 +43,5 @@ serviceMonitor:
   enabled: false
   labels: {}
   interval: 15s
+  # The alert rules expect the job "walpost". With several relays, use app.kubernetes.io/instance, and adapt them.
+  jobLabel: app.kubernetes.io/name

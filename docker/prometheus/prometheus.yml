@@ -5,4 +5,4 @@ rule_files: [alerts.yml]
 scrape_configs:
   - job_name: walpost
     static_configs:
-      - targets: ["relay-a:8080", "relay-b:8080"]
+      - targets: ["relay-a:9464", "relay-b:9464"]

@@ -47,13 +47,13 @@ spec:
           # As variables, so that `kubectl exec ... walpost status` has them too.
           env:
             - { name: WALPOST_CONFIG, value: /etc/walpost/walpost.toml }
-            - { name: WALPOST_HTTP, value: "0.0.0.0:8080" }
+            - { name: WALPOST_HTTP, value: "0.0.0.0:9464" }
             {{- range .Values.env }}
             - {{ toJson . }}
             {{- end }}
           envFrom: {{ toJson .Values.envFrom }}
           ports:
-            - { name: http, containerPort: 8080 }
+            - { name: http, containerPort: 9464 }
           # Not /healthz: a restart mends no stall, and a stalled relay must still be scraped.
           livenessProbe:
             httpGet: { path: /livez, port: http }

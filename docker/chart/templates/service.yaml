@@ -8,4 +8,4 @@ spec:
   selector:
     {{- include "walpost.selector" . | nindent 4 }}
   ports:
-    - { name: http, port: 8080, targetPort: http }
+    - { name: http, port: 9464, targetPort: http }

@@ -7,7 +7,7 @@ metadata:
     {{- toYaml . | nindent 4 }}
     {{- end }}
 spec:
-  jobLabel: app.kubernetes.io/name
+  jobLabel: {{ .Values.serviceMonitor.jobLabel }}
   selector:
     matchLabels:
       {{- include "walpost.selector" . | nindent 6 }}
