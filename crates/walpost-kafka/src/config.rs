@@ -139,8 +139,6 @@ impl Kafka {
                     .help("remove it from properties"));
             }
         }
-        // Left to librdkafka, OpenSSL would free its state at exit, under clients that are still closing.
-        openssl::init();
         let tokens = config.token.as_ref().map(Tokens::new).transpose()?.map(Arc::new);
         let kafka = Self { brokers, name, config: config.clone(), tokens };
         kafka.require_coherent_login(&kafka.client(&[]).create_native_config().map_err(misconfigured)?)?;
