@@ -8,13 +8,14 @@ FAULTS ?= 125
 .PHONY: tools debug release demo test test-integration test-versions lint chaos fuzz example trips handover \
 	bench bench-peers bench-patterns dist lint-packages test-msk
 
-# librdkafka is built from source.
+# librdkafka is built from source, and leaves OIDC out where it finds no libcurl.
 tools:
 	@$(STACK) need cc build-essential
 	@$(STACK) need c++ build-essential
 	@$(STACK) need pkg-config pkg-config
 	@$(STACK) need /usr/include/openssl/ssl.h libssl-dev
 	@$(STACK) need /usr/include/zlib.h zlib1g-dev
+	@$(STACK) need curl-config libcurl4-openssl-dev
 
 debug: tools
 	cargo build --locked --workspace
@@ -38,7 +39,7 @@ test-versions:
 lint: tools
 	@$(STACK) need shellcheck shellcheck
 	cargo fmt --all --check
-	cargo clippy --locked --workspace --all-targets -- -D warnings
+	cargo clippy --locked --workspace --all-targets --features walpost/msk -- -D warnings
 	git grep -lz '^#!/usr/bin/env bash' | xargs -0 shellcheck
 
 chaos: debug
@@ -66,3 +67,14 @@ bench: release
 fuzz:
 	@command -v cargo-fuzz >/dev/null || cargo install --locked cargo-fuzz
 	cd crates/walpost-core && mkdir -p fuzz/corpus/parsers && cargo +nightly fuzz run parsers fuzz/corpus/parsers tests/formats -- -max_total_time=60
+
+dist: tools
+	@$(STACK) need perl perl
+	docker/dist
+
+test-msk: tools
+	cargo build --locked --workspace --features walpost/msk
+	cargo test --locked --workspace --features walpost/msk --test suite security::msk -- --ignored
+
+lint-packages:
+	docker/lint

@@ -76,7 +76,8 @@ impl Seat {
         let mut leader = Leader::elect(primary.clone(), every, waiting).await?;
 
         let observer = Observer::new(&primary, leader.lineage().await?, &kafka.name, &relay.outboxes);
-        let cluster = leader.holding(Cluster::connect(&kafka)).await?;
+        // A standby may have waited for longer than its secrets last.
+        let cluster = leader.holding(Cluster::connect(&(relay.kafka)()?)).await?;
         Ok(Self { leader, desk: Desk { connection: primary.connect().await?, primary, observer, cluster } })
     }
 }

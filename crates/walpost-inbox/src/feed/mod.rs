@@ -19,7 +19,7 @@ use rdkafka::{
 };
 use tracing::debug;
 use walpost_core::{Error, Result};
-use walpost_kafka::{Context, Kafka, blocking};
+use walpost_kafka::{Context, Detached, Kafka, blocking};
 
 use crate::{
     Settings,
@@ -37,7 +37,7 @@ const FAREWELL: Duration = Duration::from_secs(3);
 pub struct Feed(Arc<Source>);
 
 struct Source {
-    consumer: BaseConsumer<Member>,
+    consumer: Detached<BaseConsumer<Member>>,
     settings: Settings,
 }
 
@@ -72,7 +72,7 @@ impl Feed {
             .client(&defaults)
             .create_with_context(Member::new(Context::new(kafka)))
             .map_err(unusable)?;
-        Ok(Self(Arc::new(Source { consumer, settings: settings.clone() })))
+        Ok(Self(Arc::new(Source { consumer: Detached::new(consumer), settings: settings.clone() })))
     }
 
     pub fn join(&self) -> Result<()> {

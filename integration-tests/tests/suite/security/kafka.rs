@@ -112,6 +112,20 @@ fn a_broker_restart_is_survived_and_a_rotated_password_is_picked_up() {
 }
 
 #[test]
+fn a_standby_reads_its_password_when_it_takes_over() {
+    let (broker, password) = (Broker::shared(), scratch("password"));
+    let config = sasl("PLAIN", "relay", &format!("${{file:{}}}", password.display()));
+    let scene = broker.scene(broker.sasl, &config);
+    rotate(&password, "right");
+    let leader = scene.relay(&[]);
+    rotate(&password, "hunter2");
+    let standby = scene.spawn(&["run"]).says("standing by");
+    rotate(&password, "right");
+    leader.stop();
+    standby.says("relaying from slot").stop();
+}
+
+#[test]
 fn each_compression_reaches_the_brokers_disk() {
     let mut scene = Scene::new(OUTBOX).begun();
     for (number, codec) in (1..).zip(["gzip", "snappy", "lz4", "zstd"]) {
