@@ -19,7 +19,7 @@ pub use context::Context;
 pub use courier::{Courier, Lessons, Outcome};
 pub use token::TokenSource;
 
-use detached::Detached;
+pub use detached::Detached;
 use walpost_core::{Error, Result};
 
 /// Runs one of librdkafka's blocking calls off the runtime's thread.
