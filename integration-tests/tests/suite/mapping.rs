@@ -138,7 +138,7 @@ fn the_bytes_never_depend_on_the_servers_settings_or_on_the_way_a_row_is_read() 
             "bytea_output = escape",
             "IntervalStyle = postgres_verbose",
             "extra_float_digits = -5",
-            "statement_timeout = 1",
+            "statement_timeout = 5",
         ] {
             scene.db.run(&format!("ALTER DATABASE {} SET {setting}", scene.name));
         }

@@ -330,7 +330,8 @@ fn chromium_shows_the_status_page_and_its_charts_move() {
 
 #[test]
 fn no_password_or_payload_shows_anywhere_at_trace_level() {
-    let config = "[kafka.properties]\nsasl.password = 'kafka-secret'\ndebug = 'all'\n[[outbox]]\non_bad_event = 'dead-letter'\nkey = '{payload.key}'";
+    let config =
+        "[kafka.properties]\ndebug = 'all'\n[[outbox]]\non_bad_event = 'dead-letter'\nkey = '{payload.key}'";
     let (scene, http) = (Scene::new(OUTBOX).with_config(config), Http::new());
     let traced = |arguments: &[&str]| Process::spawn(scene.command(arguments).env("RUST_LOG", "trace"));
     let relay = traced(&["run", "--http", &http.0, "--log-format", "json"]).says("relaying from slot");
@@ -351,6 +352,17 @@ fn no_password_or_payload_shows_anywhere_at_trace_level() {
         let finished = traced(arguments).wait();
         output.extend([finished.stdout, finished.stderr]);
     }
+    let (with_login, login) = (
+        scratch("config"),
+        "security.protocol = 'SASL_PLAINTEXT'\nsasl.mechanism = 'PLAIN'\nsasl.username = 'u'",
+    );
+    fs::write(
+        &with_login,
+        format!("[kafka.properties]\ndebug = 'all'\n{login}\nsasl.password = 'kafka-secret'"),
+    )
+    .unwrap();
+    let refused = traced(&["check", "--config", with_login.to_str().unwrap()]).wait().exits(1).saying("SASL");
+    output.extend([refused.stdout, refused.stderr]);
     let log = relay.stop().stderr;
     assert!(
         log.contains("\"TRACE\"")

@@ -15,11 +15,12 @@ use crate::{Postgres, roles::Role};
 /// Makes the bytes of a value, and walpost's patience, independent of the server's, the database's
 /// and the role's settings. A SQL_ASCII database holds unchecked bytes, which pass as they are.
 const PREPARE: &str = "
+    SET statement_timeout = 0;
     SELECT set_config(name, value, false) FROM (VALUES
         ('DateStyle', 'ISO, YMD'), ('TimeZone', 'UTC'), ('IntervalStyle', 'iso_8601'), ('lc_monetary', 'C'),
         ('extra_float_digits', '3'), ('bytea_output', 'hex'), ('client_min_messages', 'warning'),
         ('client_encoding', CASE current_setting('server_encoding') WHEN 'SQL_ASCII' THEN 'SQL_ASCII' ELSE 'UTF8' END),
-        ('statement_timeout', '0'), ('lock_timeout', '0'), ('transaction_timeout', '0'), ('idle_session_timeout', '0'),
+        ('lock_timeout', '0'), ('transaction_timeout', '0'), ('idle_session_timeout', '0'),
         ('idle_in_transaction_session_timeout', '0'), ('default_transaction_isolation', 'read committed'),
         ('row_security', 'off'), ('jit', 'off')
     ) AS wanted (name, value) WHERE current_setting(name, true) IS NOT NULL;
