@@ -7,7 +7,7 @@ mod login;
 mod primary;
 mod socket;
 
-use std::{io, time::Duration};
+use std::{future::poll_fn, io, pin::pin, task::Poll, time::Duration};
 
 use bytes::{Buf, Bytes, BytesMut};
 pub(crate) use conninfo::ConnInfo;
@@ -19,6 +19,7 @@ pub use primary::Primary;
 use serde::de::DeserializeOwned;
 use tokio::{
     io::{AsyncReadExt, AsyncWriteExt},
+    task::unconstrained,
     time::timeout,
 };
 use walpost_core::{
@@ -204,10 +205,21 @@ impl Connection {
             fresh.extend_from_slice(&self.buffer);
             self.buffer = fresh;
         }
-        match self.io.read_buf(&mut self.buffer).await.map_err(lost)? {
-            0 => Err(lost(io::Error::from(io::ErrorKind::UnexpectedEof))),
-            _ => Ok(room(&self.buffer) > 0),
+        if self.io.read_buf(&mut self.buffer).await.map_err(lost)? == 0 {
+            return Err(lost(io::Error::from(io::ErrorKind::UnexpectedEof)));
         }
+        // TLS yields one record at a time, so a short read does not mean that the socket is empty.
+        while room(&self.buffer) > 0 {
+            let mut more = pin!(unconstrained(self.io.read_buf(&mut self.buffer)));
+            // An end or an error shows again at the next read, after what has come is dealt with.
+            if !matches!(
+                poll_fn(|context| Poll::Ready(more.as_mut().poll(context))).await,
+                Poll::Ready(Ok(1..))
+            ) {
+                return Ok(true);
+            }
+        }
+        Ok(false)
     }
 }
 

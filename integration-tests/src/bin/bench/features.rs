@@ -104,7 +104,6 @@ pub fn run(rig: &Rig) {
         )
     });
     row("An outbox that is 1% of the WAL", sparse.each_ref().map(once));
-    networks();
 }
 
 fn many_topics(rig: &Rig) -> [Runs; 2] {
@@ -123,7 +122,8 @@ fn many_topics(rig: &Rig) -> [Runs; 2] {
 }
 
 /// TLS, and a round trip's delay, to both servers.
-fn networks() {
+pub fn networks(_: &Rig) {
+    heading(COLUMNS);
     let (key, certificate) = (scratch("key"), scratch("certificate"));
     let mut openssl = Command::new("openssl");
     openssl.args([
@@ -168,7 +168,7 @@ fn networks() {
         ));
         backlog
     });
-    (0..3).for_each(|_warm_up| drop(once(&backlogs[1])));
+    (0..2).for_each(|_warm_up| drop(once(&backlogs[1])));
     for (name, round_trip) in [
         ("TLS to both servers, through proxies", 0),
         ("The same with 2 ms of round trip", 2),

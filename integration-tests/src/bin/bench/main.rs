@@ -16,12 +16,13 @@ use rig::Rig;
 type Part = (&'static str, fn(&Rig));
 
 /// All but the last run by default.
-const PARTS: [Part; 6] = [
+const PARTS: [Part; 7] = [
     ("drain", drain::run),
     ("latency", latency::run),
     ("moments", moments::run),
     ("retained", retained::run),
     ("features", features::run),
+    ("networks", features::networks),
     ("peers", peers::run),
 ];
 

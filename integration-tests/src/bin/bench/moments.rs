@@ -26,6 +26,8 @@ pub fn run(rig: &Rig) {
     let before = cpu_time(relay.pid());
     std::thread::sleep(Duration::from_secs(10));
     println!("| Idle | {:.1}% of a core |", (cpu_time(relay.pid()) - before).as_secs_f64() * 10.0);
+    // As for the other latencies, the broker is warmed up first.
+    Probe::at(&scene, 2_000, Duration::from_secs(16), relay.pid());
     scene.db.run(&format!(
         "INSERT INTO outbox (aggregateid, payload) SELECT {EVENT} FROM generate_series(1, 300000) n"
     ));
