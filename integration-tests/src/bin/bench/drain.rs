@@ -126,8 +126,14 @@ impl Backlog {
             let (mut buffer, end) = (vec![0; 8 << 20], parse_lsn(&self.end));
             let mut pause = Duration::from_millis(40);
             loop {
-                let length = socket.read(&mut buffer).unwrap();
+                let mut length = socket.read(&mut buffer).unwrap();
                 assert!(length > 0, "the server hung up on the ceiling's reader");
+                // Each read opens the window for more of what waits on the server's side.
+                socket.set_nonblocking(true).unwrap();
+                while let Ok(more @ 1..) = socket.read(&mut buffer[length..]) {
+                    length += more;
+                }
+                socket.set_nonblocking(false).unwrap();
                 // A caught-up server's last message is a keepalive with its position.
                 if let Some([b'd', 0, 0, 0, 22, b'k', rest @ ..]) = buffer[..length].last_chunk::<23>()
                     && u64::from_be_bytes(*rest.first_chunk().unwrap()) >= end

@@ -44,7 +44,8 @@ pub fn cpu_time(pid: u32) -> Duration {
 pub fn percentile(values: impl IntoIterator<Item = f64>, share: f64) -> f64 {
     let mut values: Vec<_> = values.into_iter().collect();
     values.sort_by(f64::total_cmp);
-    values[((values.len() - 1) as f64 * share).round() as usize]
+    let place = (values.len() - 1) as f64 * share;
+    f64::midpoint(values[place.floor() as usize], values[place.ceil() as usize])
 }
 
 /// Several runs of one job on `events` events.
