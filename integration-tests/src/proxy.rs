@@ -14,8 +14,8 @@ use std::{
 
 use crate::free_port;
 
-/// Sees each piece that a client sends, with the connection's number.
-type Tap = Box<dyn FnMut(usize, &[u8]) -> Flow + Send>;
+/// Sees each piece that a client sends, with the connection's number, and may change it.
+type Tap = Box<dyn FnMut(usize, &mut [u8]) -> Flow + Send>;
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Flow {
@@ -97,7 +97,7 @@ impl Proxy {
         });
     }
 
-    pub fn tap(&self, tap: impl FnMut(usize, &[u8]) -> Flow + Send + 'static) {
+    pub fn tap(&self, tap: impl FnMut(usize, &mut [u8]) -> Flow + Send + 'static) {
         self.shared.change(|state| state.tap = Some(Box::new(tap)));
     }
 
@@ -155,7 +155,7 @@ impl Shared {
         let mut buffer = vec![0; 64 << 10];
         loop {
             let length = from.read(&mut buffer).unwrap_or(0);
-            let piece = &buffer[..length];
+            let piece = &mut buffer[..length];
             let mut state = self
                 .changed
                 .wait_while(self.state.lock().unwrap(), |state| number < state.frozen_below)

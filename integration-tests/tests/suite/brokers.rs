@@ -128,6 +128,34 @@ fn the_checkpoint_is_found_behind_an_open_transaction() {
     assert_eq!(scene.ids(), [1]);
 }
 
+/// A new topic's leader can refuse one request and take the next, whatever its sequence number.
+#[test]
+fn a_partitions_second_batch_cannot_pass_its_first() {
+    const PRODUCE: [u8; 2] = 0i16.to_be_bytes();
+    for mode in Mode::BOTH {
+        let scene = Scene::on(Postgres::shared(), Kafka::start_with(1, true, &[]), OUTBOX)
+            .with_config("kafka.properties.batch.num.messages = 1");
+        let (proxy, relay) = (&scene.kafka.proxies[0], scene.relay(&mode.flags()));
+        let (topic, armed) = (scene.topic(), Arc::new(AtomicBool::new(true)));
+        let trigger = armed.clone();
+        proxy.delay(Duration::from_millis(20));
+        proxy.tap(move |_, request| {
+            if request.get(4..6) == Some(&PRODUCE)
+                && let Some(at) = request.windows(topic.len()).position(|part| part == topic.as_bytes())
+                && trigger.swap(false, Ordering::Relaxed)
+            {
+                request[at] = b'_';
+            }
+            Flow::Pass
+        });
+        scene.insert(2);
+        scene.caught_up();
+        relay.stop();
+        assert!(!armed.load(Ordering::Relaxed));
+        assert_eq!(scene.ids(), [1, 2]);
+    }
+}
+
 #[test]
 fn a_late_commit_request_cannot_end_the_next_transaction() {
     const END_TXN: [u8; 2] = 26i16.to_be_bytes();

@@ -7,11 +7,7 @@
 use std::hash::Hash;
 
 use foldhash::{HashMap, HashSet};
-use rdkafka::{
-    Message,
-    error::{KafkaError, RDKafkaErrorCode as Code},
-    message::BorrowedMessage,
-};
+use rdkafka::{Message, error::RDKafkaErrorCode as Code, message::BorrowedMessage};
 use walpost_core::{BadEvent, Error, Record};
 use xxhash_rust::xxh3::Xxh3Default;
 
@@ -39,9 +35,9 @@ pub struct Failure {
 }
 
 impl Failure {
-    pub fn new(error: &KafkaError, message: &BorrowedMessage, size: usize) -> Self {
+    pub fn new(code: Code, message: &BorrowedMessage, size: usize) -> Self {
         Self {
-            code: error.rdkafka_error_code().unwrap_or(Code::Unknown),
+            code,
             topic: message.topic().to_owned(),
             likeness: likeness(message.topic(), message.key(), message.payload()),
             size,

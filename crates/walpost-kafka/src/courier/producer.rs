@@ -200,14 +200,17 @@ impl ProducerContext for Reporter {
     fn delivery(&self, result: &DeliveryResult<'_>, tag: usize) {
         let mut reports = self.reports.lock().expect("no holder panics");
         reports.bytes += tag >> 1;
-        match result {
-            Ok(message) => {
+        let (code, message) = match result {
+            Ok(message) if message.offset() >= 0 => {
                 reports.acknowledged[tag & 1] += 1;
-                reports.last_offset = message.offset();
+                return reports.last_offset = message.offset();
             }
-            Err((error, message)) => {
-                reports.failures.push(Failure::new(error, message, (tag >> 1) - RECORD_OVERHEAD))
-            }
-        }
+            // When a batch fails and the next succeeds, librdkafka reports both as delivered. But a
+            // partition takes any sequence number from a producer that it does not know, so only an
+            // offset from the broker proves that a record is there.
+            Ok(message) => (Code::OutOfOrderSequenceNumber, message),
+            Err((error, message)) => (error.rdkafka_error_code().unwrap_or(Code::Unknown), message),
+        };
+        reports.failures.push(Failure::new(code, message, (tag >> 1) - RECORD_OVERHEAD));
     }
 }

@@ -17,6 +17,8 @@ use crate::{Cluster, Topic, TopicRules, partition};
 /// How long a broker gets to create a topic on its own.
 const AUTO_CREATION: Duration = Duration::from_secs(2);
 const REFRESH_EVERY: Duration = Duration::from_secs(30);
+/// A partition may have forgotten a producer that was silent for so long. Kafka's default is a day.
+const FORGOTTEN_AFTER: Duration = Duration::from_secs(600);
 /// Records without a key stay with one partition for this many bytes, as in the Java client.
 const STICKY_BYTES: usize = 16 << 10;
 
@@ -32,8 +34,14 @@ pub struct Route {
     partitions: i32,
     pub rules: TopicRules,
     keyless_bytes: usize,
-    /// For each partition, the courier's round in which its first record was sent.
-    pub first_sent: HashMap<i32, u64>,
+    acquaintances: HashMap<i32, Acquaintance>,
+}
+
+/// Since when a partition has known the producer.
+struct Acquaintance {
+    /// The courier's round in which its first record was sent.
+    round: u64,
+    last_sent: Instant,
 }
 
 impl Routes {
@@ -74,7 +82,7 @@ impl Routes {
                 "topic {topic} allows unclean leader election, so Kafka can lose events that it has acknowledged"
             );
         }
-        let route = Route { partitions, rules, keyless_bytes: 0, first_sent: HashMap::default() };
+        let route = Route { partitions, rules, keyless_bytes: 0, acquaintances: HashMap::default() };
         self.routes.insert(topic.to_owned(), route);
         self.looked_up.push_back((Instant::now(), topic.to_owned()));
         Ok(None)
@@ -124,6 +132,22 @@ impl Route {
             None => {
                 self.keyless_bytes += size;
                 Ok((self.keyless_bytes / STICKY_BYTES % self.partitions as usize) as i32)
+            }
+        }
+    }
+
+    /// Notes a record for `partition`, and says whether it follows a first record of this `round`,
+    /// which may still lack its report.
+    pub fn follows_first_record(&mut self, partition: i32, round: u64) -> bool {
+        let now = Instant::now();
+        match self.acquaintances.get_mut(&partition) {
+            Some(known) if now - known.last_sent < FORGOTTEN_AFTER => {
+                known.last_sent = now;
+                known.round == round
+            }
+            _ => {
+                self.acquaintances.insert(partition, Acquaintance { round, last_sent: now });
+                false
             }
         }
     }

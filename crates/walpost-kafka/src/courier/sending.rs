@@ -100,22 +100,22 @@ impl Courier<'_> {
     }
 
     async fn dispatch(&mut self, record: &Record, partition: i32, alone: bool) -> Result<()> {
-        if self.idempotent.is_none() {
-            self.settle().await?;
-        } else if self.follows_first_record(record, partition) {
-            self.flush().await?;
-        }
         if alone {
             self.flush().await?;
+        }
+        if alone || self.idempotent.is_none() {
             self.settle().await?;
         }
         while self.bytes_in_flight > BYTES_IN_FLIGHT {
             self.progress().await?;
         }
+        // A partition takes any sequence number from a producer that it does not know. Were the first
+        // batch to fail, the second could pass it, and no transaction would take that back.
         if self.idempotent.is_some()
             && let Some(route) = self.routes.get(&record.topic)
+            && route.follows_first_record(partition, self.round)
         {
-            route.first_sent.entry(partition).or_insert(self.round);
+            self.flush().await?;
         }
         self.enqueue(record, partition)?;
         if alone {
@@ -123,12 +123,6 @@ impl Courier<'_> {
             self.lessons.acquit(record);
         }
         Ok(())
-    }
-
-    /// A partition takes any sequence number from a producer that it does not know yet. Were the
-    /// first batch to fail, the second could pass it, and no transaction would take that back.
-    fn follows_first_record(&mut self, record: &Record, partition: i32) -> bool {
-        self.routes.get(&record.topic).and_then(|route| route.first_sent.get(&partition)) == Some(&self.round)
     }
 
     async fn flush(&mut self) -> Result<()> {
