@@ -31,7 +31,8 @@ pub struct Checkpoint {
     pub publication: Option<Publication>,
     pub outboxes: Vec<OutboxState>,
     pub made: Made,
-    pub gap: Option<Gap>,
+    /// A person has accepted that events from below this LSN may be missing.
+    pub gap: Option<Lsn>,
 }
 
 /// LSNs can be compared only within one history.
@@ -76,8 +77,15 @@ pub struct OutboxState {
     pub backfill: Option<Backfill>,
     /// `None` once those rows are dealt with.
     pub progress: Option<BackfillProgress>,
-    /// Rows older than this may never have been sent, by walpost or by anyone.
-    pub unsent_before: Option<Timestamp>,
+    /// `delete_after` has dealt with its receipts below this offset.
+    pub swept: i64,
+}
+
+impl OutboxState {
+    /// Ends a backfill that is to send nothing.
+    pub fn skip_unwanted_backfill(&mut self) {
+        self.progress.take_if(|_| self.backfill == Some(Backfill::None));
+    }
 }
 
 /// Cursors hold the text of the columns in `order`.
@@ -95,14 +103,7 @@ pub struct Made {
     pub publication: bool,
     pub checkpoint_topic: bool,
     pub dead_letter_topic: bool,
-}
-
-/// A stretch of WAL whose events a person has accepted to be missing.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Gap {
-    pub until: Lsn,
-    /// Whether `walpost verify` has passed since.
-    pub verified: bool,
+    pub receipt_topic: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]

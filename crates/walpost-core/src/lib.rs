@@ -13,6 +13,7 @@ pub mod pgoutput;
 mod position;
 pub mod publication;
 pub mod reading;
+pub mod receipt;
 mod record;
 pub mod row;
 

@@ -74,6 +74,10 @@ impl RelayName {
         self.scoped("checkpoint")
     }
 
+    pub fn receipt_topic(&self) -> String {
+        self.scoped("receipts")
+    }
+
     pub fn dead_letter_topic(&self) -> String {
         self.scoped("dead-letters")
     }

@@ -96,11 +96,8 @@ pub enum AfterDelivery {
     #[default]
     Keep,
     Delete,
-    /// Deletes delivered rows once their time column is older than `age`.
-    DeleteAfter {
-        age: Duration,
-        column: Option<String>,
-    },
+    /// Deletes each row so long after its delivery.
+    DeleteAfter(Duration),
     /// Sets a flag or a time, or `value` if one is given.
     Mark {
         column: String,
@@ -112,14 +109,13 @@ pub enum AfterDelivery {
 #[serde(
     untagged,
     deny_unknown_fields,
-    expecting = r#"after_delivery is "keep", "delete", { delete_after = "7d", column = COLUMN } or { mark = COLUMN }"#
+    expecting = r#"after_delivery is "keep", "delete", { delete_after = "7d" } or { mark = COLUMN }"#
 )]
 enum Spelling {
     Word(String),
     DeleteAfter {
         #[serde(with = "humantime_serde")]
         delete_after: Duration,
-        column: Option<String>,
     },
     Mark {
         mark: String,
@@ -135,9 +131,7 @@ impl TryFrom<Spelling> for AfterDelivery {
             Spelling::Word(word) if word == "keep" => Ok(Self::Keep),
             Spelling::Word(word) if word == "delete" => Ok(Self::Delete),
             Spelling::Word(word) => Err(format!("unknown variant `{word}`, expected `keep` or `delete`")),
-            Spelling::DeleteAfter { delete_after, column } => {
-                Ok(Self::DeleteAfter { age: delete_after, column })
-            }
+            Spelling::DeleteAfter { delete_after } => Ok(Self::DeleteAfter(delete_after)),
             Spelling::Mark { mark, value } => Ok(Self::Mark { column: mark, value }),
         }
     }
@@ -156,6 +150,13 @@ impl Outbox {
         match &self.source {
             Source::Table(table) => Some(table),
             Source::Messages(_) => None,
+        }
+    }
+
+    pub fn delete_after(&self) -> Option<Duration> {
+        match self.after_delivery {
+            AfterDelivery::DeleteAfter(age) => Some(age),
+            _ => None,
         }
     }
 

@@ -13,11 +13,13 @@ use walpost_core::{
     mapping::{Filter, Mapper, Template, json, text},
     outbox::{Outbox, OutboxConfig},
     pgoutput::{Message, decode},
+    receipt::Receipt,
     row::{Column, OwnedRow, Row, Spans, types},
 };
 
 /// What the first release stored. Every later one must read it.
 const CHECKPOINT_V1: &str = include_str!("formats/checkpoint-1.json");
+const RECEIPT_V1: &str = include_str!("formats/receipt-1.json");
 const LETTER_V1: &str = include_str!("formats/letter-1.json");
 
 fn insert(cells: &[Option<Vec<u8>>]) -> Vec<u8> {
@@ -105,6 +107,9 @@ fn the_stored_formats_of_version_1_are_read_whole() {
         as_value(&Checkpoint::decode(CHECKPOINT_V1.as_bytes()).unwrap().encode()),
         as_value(CHECKPOINT_V1.as_bytes())
     );
+
+    let receipt: Receipt = serde_json::from_str(RECEIPT_V1).unwrap();
+    assert_eq!(serde_json::to_value(receipt).unwrap(), as_value(RECEIPT_V1.as_bytes()));
 
     let (letter, body): (Letter, Body) = serde_json::from_str(LETTER_V1).unwrap();
     let cells = body.row().unwrap();

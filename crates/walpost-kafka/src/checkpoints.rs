@@ -2,13 +2,10 @@
 
 use std::ops::Range;
 
-use rdkafka::{
-    Message, Offset, TopicPartitionList,
-    consumer::{CommitMode, Consumer},
-};
-use walpost_core::{Lsn, Result, checkpoint::Checkpoint, guards::Stored};
+use rdkafka::Message;
+use walpost_core::{Result, checkpoint::Checkpoint, guards::Stored};
 
-use crate::{Cluster, blocking, cluster::PATIENCE, reader::Stretch};
+use crate::{Cluster, reader::Stretch};
 
 pub(crate) const CHECKPOINT_KEY: &[u8] = b"checkpoint";
 /// A new leader writes a record with this key, to learn where the topic truly ends.
@@ -66,33 +63,4 @@ async fn last_in(cluster: &Cluster, mut offsets: Range<i64>) -> Result<Latest> {
         (offsets.end, window) = (start, window * 2);
     }
     Ok(Latest::default())
-}
-
-/// Tells the relay that `verify` has found nothing missing below `lsn`. It goes as a group's offset,
-/// because only the leader may write the checkpoint.
-pub async fn note_verified(cluster: &Cluster, lsn: Lsn) -> Result<()> {
-    let (reader, topic) = (cluster.reader.clone(), cluster.kafka.name.checkpoint_topic());
-    blocking(move || {
-        let mut note = TopicPartitionList::new();
-        let noted = note.add_partition_offset(&topic, 0, Offset::Offset(lsn.0 as i64));
-        let consumer = reader.consumer();
-        noted
-            .and_then(|()| consumer.commit(&note, CommitMode::Sync))
-            .map_err(|error| consumer.context().failed("note the result", &error))
-    })
-    .await
-}
-
-/// The LSN from [`note_verified`].
-pub async fn verified(cluster: &Cluster) -> Result<Option<Lsn>> {
-    let (reader, topic) = (cluster.reader.clone(), cluster.kafka.name.checkpoint_topic());
-    blocking(move || {
-        let (consumer, mut wanted) = (reader.consumer(), TopicPartitionList::new());
-        wanted.add_partition(&topic, 0);
-        let noted = consumer
-            .committed_offsets(wanted, PATIENCE)
-            .map_err(|error| consumer.context().failed("read verify's note", &error))?;
-        Ok(noted.elements().first().and_then(|note| u64::try_from(note.offset().to_raw()?).ok()).map(Lsn))
-    })
-    .await
 }

@@ -44,6 +44,8 @@ pub struct TopicRules {
     pub max_bytes: Option<usize>,
     pub compacted: bool,
     pub expires: bool,
+    /// `None` if age drops no records.
+    pub retention: Option<Duration>,
     pub min_insync_replicas: Option<usize>,
     pub unclean_election: bool,
 }
@@ -113,6 +115,7 @@ impl Cluster {
                 compacted: setting("cleanup.policy").contains("compact"),
                 expires: setting("cleanup.policy").contains("delete")
                     && (setting("retention.ms"), setting("retention.bytes")) != ("-1", "-1"),
+                retention: setting("retention.ms").parse().ok().map(Duration::from_millis),
                 min_insync_replicas: setting("min.insync.replicas").parse().ok(),
                 unclean_election: setting("unclean.leader.election.enable") == "true",
             }

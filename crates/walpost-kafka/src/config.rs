@@ -236,7 +236,7 @@ impl Kafka {
     pub fn admits(&self, topic: &str) -> Result<(), String> {
         walpost_core::check_topic(topic)?;
         if topic.starts_with("walpost.")
-            && (topic.ends_with(".checkpoint") || topic.ends_with(".dead-letters"))
+            && [".checkpoint", ".dead-letters", ".receipts"].iter().any(|own| topic.ends_with(own))
         {
             return Err(format!("topic {topic} is one of walpost's own"));
         }

@@ -11,6 +11,7 @@ pub mod inspect;
 pub mod letters;
 pub mod partition;
 pub mod reader;
+pub mod receipts;
 mod token;
 
 pub use cluster::{Cluster, Topic, TopicRules};

@@ -1,7 +1,7 @@
 //! Reads stretches of partitions to their very end, as a `read_committed` consumer sees them.
 
 use std::{
-    ops::Range,
+    ops::{ControlFlow, Range},
     sync::Arc,
     time::{Duration, Instant},
 };
@@ -66,7 +66,7 @@ impl Reader {
         &self,
         topic: &str,
         mut open: Vec<Stretch>,
-        mut each: impl FnMut(&BorrowedMessage),
+        mut each: impl FnMut(&BorrowedMessage) -> ControlFlow<()>,
     ) -> Result<()> {
         let consumer = self.consumer();
         let failed = |error: KafkaError| consumer.context().failed(format!("read topic {topic}"), &error);
@@ -84,7 +84,9 @@ impl Reader {
         while !open.is_empty() {
             match consumer.poll(Duration::from_millis(20)) {
                 Some(Ok(message)) if message.offset() < ends[message.partition() as usize] => {
-                    each(&message);
+                    if each(&message).is_break() {
+                        break;
+                    }
                     moved = true;
                     continue;
                 }
@@ -118,8 +120,22 @@ impl Cluster {
         &self,
         topic: &str,
         stretches: Vec<Stretch>,
-        mut state: State,
+        state: State,
         mut each: impl FnMut(&mut State, &BorrowedMessage) + Send + 'static,
+    ) -> Result<State> {
+        self.fold_until(topic, stretches, state, move |state, message| {
+            each(state, message);
+            ControlFlow::Continue(())
+        })
+        .await
+    }
+
+    pub(crate) async fn fold_until<State: Send + 'static>(
+        &self,
+        topic: &str,
+        stretches: Vec<Stretch>,
+        mut state: State,
+        mut each: impl FnMut(&mut State, &BorrowedMessage) -> ControlFlow<()> + Send + 'static,
     ) -> Result<State> {
         let (reader, topic) = (self.reader.clone(), topic.to_owned());
         blocking(move || reader.read(&topic, stretches, |message| each(&mut state, message)).map(|()| state))

@@ -29,13 +29,17 @@ struct Group {
 
 impl Keys {
     pub fn push(&mut self, row: &Row, key: &[usize]) {
+        self.push_cells(key.iter().map(|&column| row.cell(column)));
+    }
+
+    pub fn push_cells<'a>(&mut self, key: impl ExactSizeIterator<Item = Option<&'a [u8]>>) {
         if self.0.last().is_none_or(|group| group.rows >= ROWS_PER_STATEMENT) {
             self.0.push(Group { rows: 0, columns: vec![Vec::new(); key.len()] });
         }
         let group = self.0.last_mut().expect("there is one by now");
         group.rows += 1;
-        for (elements, &column) in group.columns.iter_mut().zip(key) {
-            let Some(cell) = row.cell(column) else {
+        for (elements, cell) in group.columns.iter_mut().zip(key) {
+            let Some(cell) = cell else {
                 elements.extend_from_slice(b",NULL");
                 continue;
             };
@@ -85,10 +89,10 @@ impl Cleanup {
         };
         let (action, condition) = match after {
             AfterDelivery::Keep => return Ok(None),
-            AfterDelivery::Delete | AfterDelivery::DeleteAfter { .. } if !table.rights.delete => {
+            AfterDelivery::Delete | AfterDelivery::DeleteAfter(_) if !table.rights.delete => {
                 return Err(denied("DELETE".into()));
             }
-            AfterDelivery::Delete | AfterDelivery::DeleteAfter { .. } => {
+            AfterDelivery::Delete | AfterDelivery::DeleteAfter(_) => {
                 (format!("DELETE FROM {}", name.sql()), "true".into())
             }
             AfterDelivery::Mark { column, value } => {

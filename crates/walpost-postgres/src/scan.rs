@@ -23,7 +23,6 @@ pub struct Scan<'a> {
     order: Vec<usize>,
     order_sql: Option<&'static str>,
     limit: Option<usize>,
-    only: Option<Vec<usize>>,
 }
 
 impl<'a> Scan<'a> {
@@ -36,7 +35,6 @@ impl<'a> Scan<'a> {
             order: Vec::new(),
             order_sql: None,
             limit: None,
-            only: None,
         };
         scan.matching(table.row_filter.as_deref())
     }
@@ -84,12 +82,6 @@ impl<'a> Scan<'a> {
 
     pub fn limit(mut self, rows: usize) -> Self {
         self.limit = Some(rows);
-        self
-    }
-
-    /// Leaves the other columns NULL, so that payloads are not read.
-    pub fn only(mut self, columns: &[usize]) -> Self {
-        self.only = Some(columns.to_vec());
         self
     }
 
@@ -149,9 +141,7 @@ impl<'a> Scan<'a> {
             .map_or_else(|| self.order.iter().enumerate().map(by).collect::<Vec<_>>().join(", "), Into::into);
         let mut tail = if order.is_empty() { order } else { format!(" ORDER BY {order}") };
         tail.extend(self.limit.map(|rows| format!(" LIMIT {rows}")));
-        let wanted = |column: &usize| self.only.as_ref().is_none_or(|only| only.contains(column));
-        let selected = |column| if wanted(&column) { self.name(column) } else { "NULL".into() };
-        let columns: Vec<_> = (0..self.table.columns.len()).map(selected).collect();
+        let columns: Vec<_> = (0..self.table.columns.len()).map(|column| self.name(column)).collect();
         self.start(connection, &columns.join(", "), &tail).await?;
         Ok(Rows { connection, table: self.table.name.to_string(), data: Bytes::new(), spans: Spans::new() })
     }

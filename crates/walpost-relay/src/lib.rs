@@ -30,3 +30,9 @@ pub struct Relay {
     pub kafka: Dial<Kafka>,
     pub outboxes: Vec<Outbox>,
 }
+
+impl Relay {
+    fn longest_delete_after(&self) -> Option<std::time::Duration> {
+        self.outboxes.iter().filter_map(Outbox::delete_after).max()
+    }
+}

@@ -16,6 +16,7 @@ use crate::meters::Counts;
 
 /// Marks an event that comes out of order, with the job that sent it.
 pub const LATE: &str = "walpost.late";
+pub const REPLAY: &str = "replay";
 
 pub struct Post<'a> {
     pub courier: Courier<'a>,
@@ -77,6 +78,12 @@ impl<'a> Post<'a> {
                 let size = self.record.size();
                 self.counts.add(&self.record.topic, size);
                 self.bytes += size;
+                // A replay is a second copy, perhaps for another topic.
+                if mapper.outbox.delete_after().is_some()
+                    && self.late.as_ref().is_none_or(|late| late.job != REPLAY)
+                {
+                    self.courier.receipts.add(mapper, row);
+                }
                 Ok(Fate::Sent)
             }
             unsent => Box::pin(self.handle_unsent(unsent, mapper, row)).await,

@@ -17,8 +17,6 @@ pub struct Prepared {
     /// These index the table's columns.
     pub key: Vec<usize>,
     pub order_by: Option<usize>,
-    /// The time that `delete_after` goes by.
-    pub aged_by: Option<usize>,
     pub cleanup: Option<Cleanup>,
     user: String,
 }
@@ -49,7 +47,6 @@ impl Prepared {
             table,
             key: Vec::new(),
             order_by: None,
-            aged_by: None,
             cleanup: None,
             user,
         };
@@ -74,14 +71,6 @@ impl Prepared {
             stated => stated.iter().map(|name| find(name, "primary_key")).collect::<Result<_>>()?,
         };
         prepared.order_by = outbox.order_by.as_ref().map(|name| find(name, "order_by")).transpose()?;
-        if let AfterDelivery::DeleteAfter { column, .. } = &outbox.after_delivery {
-            let column =
-                column.as_ref().map(|name| find(name, "after_delivery")).transpose()?.or(prepared.order_by);
-            prepared.aged_by = Some(column.filter(|&at| table.columns[at].is_time()).ok_or_else(|| {
-                Error::config(format!("delete_after needs a timestamp column of {}", table.name))
-                    .help(r#"name one: after_delivery = { delete_after = "7d", column = "created_at" }"#)
-            })?);
-        }
         if outbox.after_delivery != AfterDelivery::Keep {
             prepared.require_key("after_delivery")?;
         }
@@ -105,7 +94,7 @@ impl Prepared {
 
     /// Whether each row is cleaned up as soon as Kafka has it.
     pub fn cleans_at_once(&self) -> bool {
-        self.cleanup.is_some() && self.aged_by.is_none()
+        self.cleanup.is_some() && self.outbox.delete_after().is_none()
     }
 
     /// All its rows, in no order. `purpose` is what needs them, for errors.

@@ -182,43 +182,83 @@ fn clean_up_waits_until_a_row_can_be_seen() {
 }
 
 #[test]
-fn a_sweep_deletes_old_delivered_rows_and_stays_off_after_a_gap() {
-    let config =
-        "[[outbox]]\nafter_delivery = { delete_after = '1h', column = 'at' }\non_bad_event = 'dead-letter'";
-    let scene =
-        Scene::new(&format!("{OUTBOX}; ALTER TABLE outbox ADD at timestamptz DEFAULT now() - interval '2h'"))
-            .with_config(config)
-            .begun();
-    let left = || scene.db.column("SELECT id FROM outbox ORDER BY 1");
-    scene.db.run(
-        "INSERT INTO outbox (at, aggregatetype) VALUES (DEFAULT, DEFAULT), (now(), DEFAULT), (DEFAULT, NULL)",
-    );
-    scene.drain(&[]);
-    assert_eq!(left(), ["2", "3"]);
+fn delete_after_waits_its_time_and_survives_a_kill() {
+    let config = |age| {
+        format!(
+            "[[outbox]]\nafter_delivery = {{ delete_after = '{age}' }}\nbackfill = 'all'\nfilter = 'type IS NOT NULL'"
+        )
+    };
+    for mode in Mode::BOTH {
+        let mut scene = Scene::new(OUTBOX).with_config(&config("1h"));
+        let left = |scene: &Scene| scene.db.number("SELECT count(*) FROM outbox");
+        scene.insert(30_000);
+        let relay = scene.relay(&mode.flags());
+        scene.insert(30_000);
+        scene.caught_up();
+        relay.kill();
+        scene.drain(&mode.flags());
+        assert_eq!(left(&scene), 60_000);
 
-    scene.insert(1);
-    scene.drop_slot();
-    scene.walpost(&["recover", "--accept-gap"]).exits(0);
-    scene.drain(&[]).saying("delete_after is off");
-    scene.walpost(&["verify"]).exits(1);
-    scene.drain(&[]);
-    assert_eq!(left(), ["2", "3", "4"]);
-    scene.walpost(&["verify", "--repair"]).exits(0);
-    scene.drain(&[]);
-    assert_eq!((left(), scene.ids()), (vec!["2".into(), "3".into()], vec![1, 2, 4]));
+        scene.configure(&config("1ms"));
+        scene.drain(&mode.flags());
+        assert_eq!(left(&scene), 0);
+        // The checkpoint remembers which receipts are dealt with.
+        scene.db.run("INSERT INTO outbox (id, type) VALUES (1, NULL)");
+        scene.drain(&mode.flags());
+        assert_eq!(left(&scene), 1);
+
+        scene.configure(&config("30d"));
+        scene.walpost(&["check"]).exits(1).saying("drops receipts before delete_after needs them");
+        scene.walpost(&["run"]).exits(2).saying("its retention.ms to 5788800000");
+        scene.walpost(&["teardown", "--yes"]).exits(0);
+        assert!(!scene.kafka.topics().contains(&scene.own_topic("receipts")));
+    }
 }
 
 #[test]
-fn a_sweep_spares_the_rows_that_were_never_backfilled() {
-    let config = "[[outbox]]\nafter_delivery = { delete_after = '1s', column = 'at' }\nbackfill = 'none'";
-    let scene = Scene::new(&format!(
-        "{OUTBOX}; ALTER TABLE outbox ADD at timestamptz DEFAULT now(); INSERT INTO outbox DEFAULT VALUES"
+fn delete_after_spares_every_row_that_was_never_sent() {
+    let config = "[[outbox]]\nafter_delivery = { delete_after = '1ms' }\nbackfill = 'none'\non_bad_event = 'dead-letter'";
+    let mut scene = Scene::new(&format!(
+        "{OUTBOX} PARTITION BY RANGE (id); CREATE TABLE low PARTITION OF outbox FOR VALUES FROM (0) TO (100);
+        INSERT INTO outbox (type) VALUES ('older than the slot')"
     ))
-    .with_config(config);
-    let relay = scene.relay(&[]);
+    .with_config(&format!("{config}\nfilter = \"type <> 'filtered'\""))
+    .begun();
+    let left = |scene: &Scene| {
+        // The first drain delivers, and the second sweeps.
+        (0..2).for_each(|_| drop(scene.drain(&[])));
+        scene.db.column("SELECT type FROM outbox ORDER BY id")
+    };
+    scene.db.run(
+        "INSERT INTO outbox (type, aggregatetype) VALUES ('sent', DEFAULT), ('filtered', DEFAULT), ('dead', NULL);
+        CREATE TABLE high (LIKE outbox INCLUDING DEFAULTS); INSERT INTO high (id, type) VALUES (100, 'attached');
+        ALTER TABLE outbox ATTACH PARTITION high DEFAULT; INSERT INTO outbox (id, type) VALUES (101, 'sent')",
+    );
+    scene.drain(&[]);
+    scene.db.run("INSERT INTO outbox (type) VALUES ('in the gap')");
+    scene.drop_slot();
+    scene.configure(config);
+    scene.walpost(&["recover", "--accept-gap"]).exits(0);
+    assert_eq!(left(&scene), ["older than the slot", "filtered", "dead", "in the gap", "attached"]);
+
+    scene.walpost(&["replay", "--to-topic", &scene.name]).exits(0);
+    scene.walpost(&["dead-letters", "redrive", "--to-topic", &scene.topic()]).exits(0);
+    scene.walpost(&["verify", "--repair", "--where", "type = 'in the gap'"]).exits(0);
+    assert_eq!(left(&scene), ["older than the slot", "filtered", "attached"]);
+}
+
+#[test]
+fn delete_after_spares_the_same_keys_in_a_new_table() {
+    let mut scene =
+        Scene::new(OUTBOX).with_config("[[outbox]]\nafter_delivery = { delete_after = '1h' }").begun();
     scene.insert(1);
-    eventually("the new row is gone", || scene.db.column("SELECT id FROM outbox") == ["1"]);
-    relay.stop();
+    scene.drain(&[]);
+    scene.db.run(&format!("DROP TABLE outbox; {OUTBOX}"));
+    scene.insert(1);
+    scene.configure("[[outbox]]\nafter_delivery = { delete_after = '1ms' }");
+    scene.walpost(&["recover", "--accept-gap"]).exits(0);
+    scene.drain(&[]);
+    assert_eq!(scene.db.column("SELECT id FROM outbox"), ["1"]);
 }
 
 #[test]

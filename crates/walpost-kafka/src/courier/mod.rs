@@ -25,6 +25,7 @@ use walpost_core::{
     BadEvent, Error, Record, Result,
     checkpoint::Checkpoint,
     ledger::{Acknowledged, Batch, Confirmable, Ledger, ReadThrough},
+    receipt::Receipts,
 };
 
 use crate::{
@@ -47,6 +48,9 @@ pub enum Outcome {
 }
 
 pub struct Courier<'a> {
+    /// For events of the open batch. They are stored with its checkpoint.
+    pub receipts: Receipts,
+
     cluster: Cluster,
     lessons: &'a mut Lessons,
     transactional: Producer,
@@ -71,10 +75,10 @@ pub struct Courier<'a> {
 /// How far the sealed batch has got.
 enum Commit {
     None,
-    /// Its records await their reports. At least once, its checkpoint has yet to be sent.
-    Flushing(Option<Record>),
-    /// At least once, its checkpoint awaits its report.
-    Checkpointing(Acknowledged),
+    /// Its records await their reports. At least once, its receipts and checkpoint have yet to be sent.
+    Flushing(Vec<Record>),
+    /// At least once, so many of those await their reports.
+    Checkpointing(Acknowledged, u64),
     Committing {
         acknowledged: Acknowledged,
         call: AbortOnDropHandle<Result<()>>,
@@ -111,6 +115,7 @@ impl<'a> Courier<'a> {
             .transpose()?;
         transactional.fence().await?;
         Ok(Self {
+            receipts: Receipts::default(),
             cluster: cluster.clone(),
             lessons,
             transactional,
@@ -206,41 +211,46 @@ impl<'a> Courier<'a> {
     }
 
     fn own_record(&self, key: &[u8], value: Option<&[u8]>) -> Record {
-        let mut record = Record { topic: self.cluster.kafka.name.checkpoint_topic(), ..Record::default() };
-        record.key.set(key);
-        value.into_iter().for_each(|value| record.value.set(value));
-        record
+        record(self.cluster.kafka.name.checkpoint_topic(), key, value)
     }
 
-    fn seal_with(&mut self, read: ReadThrough, mut checkpoint: Option<Record>) -> Result<()> {
+    fn seal_with(&mut self, read: ReadThrough, checkpoint: Option<Record>) -> Result<()> {
         self.note_waiting();
-        if self.idempotent.is_none()
-            && let Some(record) = checkpoint.take()
-        {
-            // It is part of the batch, and counts only if the transaction commits.
-            self.enqueue(&record, 0)?;
+        let receipts = std::mem::take(&mut self.receipts).into_records();
+        let receipts = receipts.map(|(key, value)| {
+            record(self.cluster.kafka.name.receipt_topic(), key.as_bytes(), Some(&value))
+        });
+        let mut own: Vec<_> = receipts.chain(checkpoint).collect();
+        if self.idempotent.is_none() {
+            // They are part of the batch, and count only if the transaction commits.
+            own.drain(..).try_for_each(|record| self.enqueue(&record, 0))?;
         }
         self.ledger.seal(read);
-        self.commit = Commit::Flushing(checkpoint);
+        self.commit = Commit::Flushing(own);
         self.advance_commit()
     }
 
     fn advance_commit(&mut self) -> Result<()> {
-        if let Commit::Flushing(checkpoint) = &mut self.commit
+        if let Commit::Flushing(own) = &mut self.commit
             && let Some(acknowledged) = self.ledger.acknowledged()
         {
-            match checkpoint.take() {
-                Some(record) => {
-                    self.begin()?;
-                    self.transactional
-                        .enqueue(&record, 0, Batch::default())
-                        .map_err(|error| self.failure(Some(&error), None))?;
-                    self.commit = Commit::Checkpointing(acknowledged);
-                }
-                None => self.start_commit(acknowledged),
+            let own = std::mem::take(own);
+            for record in &own {
+                self.begin()?;
+                self.transactional
+                    .enqueue(record, 0, Batch::default())
+                    .map_err(|error| self.failure(Some(&error), None))?;
             }
+            self.await_own(acknowledged, own.len() as u64);
         }
         Ok(())
+    }
+
+    fn await_own(&mut self, acknowledged: Acknowledged, reports: u64) {
+        match reports {
+            0 => self.start_commit(acknowledged),
+            _ => self.commit = Commit::Checkpointing(acknowledged, reports),
+        }
     }
 
     fn begin(&mut self) -> Result<()> {
@@ -277,8 +287,8 @@ impl<'a> Courier<'a> {
 
     fn take_reports(&mut self) -> Result<()> {
         let own = self.transactional.take_reports();
-        let checkpoint_arrived = own.acknowledged != [0, 0];
-        if checkpoint_arrived {
+        let arrived: u64 = own.acknowledged.iter().sum();
+        if arrived > 0 {
             self.last_offset = own.last_offset;
         }
         match self.idempotent.as_ref().map(Producer::take_reports) {
@@ -287,8 +297,8 @@ impl<'a> Courier<'a> {
                 self.count(events);
                 self.failures.extend(own.failures);
                 match std::mem::replace(&mut self.commit, Commit::None) {
-                    Commit::Checkpointing(acknowledged) if checkpoint_arrived => {
-                        self.start_commit(acknowledged)
+                    Commit::Checkpointing(acknowledged, awaited) => {
+                        self.await_own(acknowledged, awaited - arrived)
                     }
                     other => self.commit = other,
                 }
@@ -339,4 +349,11 @@ impl<'a> Courier<'a> {
             _ => Error::transient("cannot send to Kafka: the producer has stopped"),
         }
     }
+}
+
+fn record(topic: String, key: &[u8], value: Option<&[u8]>) -> Record {
+    let mut record = Record { topic, ..Record::default() };
+    record.key.set(key);
+    value.into_iter().for_each(|value| record.value.set(value));
+    record
 }

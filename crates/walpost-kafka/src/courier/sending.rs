@@ -82,8 +82,7 @@ impl Courier<'_> {
     }
 
     async fn letter_record(&mut self, id: &str) -> Result<(Record, Option<usize>)> {
-        let mut record = Record { topic: self.cluster.kafka.name.dead_letter_topic(), ..Record::default() };
-        record.key.set(id.as_bytes());
+        let record = super::record(self.cluster.kafka.name.dead_letter_topic(), id.as_bytes(), None);
         if self.routes.get(&record.topic).is_none()
             && let Some(Outcome::Blocked(error)) = self.resolve(&record.topic).await?
         {

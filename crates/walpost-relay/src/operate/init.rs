@@ -128,7 +128,7 @@ pub async fn setup_sql(postgres: &Postgres, outboxes: &[Outbox], role: Option<&s
         let columns = found.as_ref().map_or(&[][..], |table| &table.columns);
         let rights = match &outbox.after_delivery {
             AfterDelivery::Keep => "SELECT".into(),
-            AfterDelivery::Delete | AfterDelivery::DeleteAfter { .. } => "SELECT, DELETE".into(),
+            AfterDelivery::Delete | AfterDelivery::DeleteAfter(_) => "SELECT, DELETE".into(),
             AfterDelivery::Mark { column, .. } => {
                 format!(
                     "SELECT, UPDATE ({})",

@@ -1,15 +1,14 @@
 //! Gets a relay going again after an alarm, keeping whatever the slot still holds.
 
-use jiff::Timestamp;
 use serde::Serialize;
 use walpost_core::{
     Commit, Lsn, Result,
-    checkpoint::{Checkpoint, Gap, OutboxState, Unreadable},
+    checkpoint::{Checkpoint, OutboxState, Unreadable},
     guards::{self, Alarm, Observed, Start, Stored},
     pgoutput,
     reading::Reading,
 };
-use walpost_kafka::{Courier, Lessons, checkpoints};
+use walpost_kafka::{Courier, Lessons, checkpoints, receipts};
 use walpost_postgres::{publication, slot};
 
 use crate::{
@@ -93,7 +92,14 @@ impl Relay {
             } else {
                 mended.wal_end.max(start)
             };
-            checkpoint.gap = Some(Gap { until, verified: false });
+            checkpoint.gap = Some(until);
+            // In another table or another history, the old receipts' keys can name rows that were never sent.
+            let replaced =
+                |alarm: &Alarm| matches!(alarm, Alarm::TableGone { .. } | Alarm::TableReplaced { .. });
+            if alarms.iter().any(|alarm| alarm.voids_positions() || replaced(alarm)) {
+                let end = leader.holding(receipts::end(&desk.cluster)).await?;
+                checkpoint.outboxes.iter_mut().for_each(|state| state.swept = end);
+            }
         }
         rebase(&mut checkpoint, &mended, &alarms, start, kept.is_some());
         leader.holding(courier.commit(Some(&checkpoint))).await?;
@@ -201,11 +207,7 @@ async fn probe(desk: &Desk, checkpoint: &Checkpoint, seen: &Observed) -> Result<
 
 /// A checkpoint in place of one that is lost.
 fn fresh(seen: &Observed, outboxes: &[Prepared]) -> Checkpoint {
-    let begun = |prepared| OutboxState {
-        progress: None,
-        unsent_before: Some(Timestamp::now()),
-        ..new_outbox(prepared)
-    };
+    let begun = |prepared| OutboxState { progress: None, ..new_outbox(prepared) };
     let mut checkpoint = Checkpoint::new(seen.history.clone(), seen.server.clone());
     checkpoint.outboxes = outboxes.iter().map(begun).collect();
     checkpoint.made = seen.mark.unwrap_or_default();

@@ -76,6 +76,12 @@ async fn teardown(desk: &mut Desk, execute: bool, lessons: &mut Lessons) -> Resu
             cluster.delete(&letters).await?;
         }
     }
+    let receipts = name.receipt_topic();
+    if cluster.partitions(&receipts).await?.is_some()
+        && plan.note(made.receipt_topic, format!("topic {receipts}"))
+    {
+        cluster.delete(&receipts).await?;
+    }
     if cluster.partitions(&checkpoint).await?.is_some() {
         if plan.note(made.checkpoint_topic, format!("topic {checkpoint}")) {
             cluster.delete(&checkpoint).await?;

@@ -83,7 +83,7 @@ impl Relay {
         lessons: &mut Lessons,
         done: &mut Redriven,
     ) -> Result<()> {
-        let bench = Workbench::open(self).await?;
+        let bench = Workbench::open_to_deliver(self).await?;
         let mut post =
             Post::late(Courier::beside(&bench.cluster, "redrive", lessons).await?, "redrive", topic);
         let shelf = Shelf::default().read(&bench.cluster).await?;

@@ -11,7 +11,7 @@ use jiff::Timestamp;
 pub use replay::Replayed;
 pub use verify::{Audit, Findings};
 use walpost_core::{Error, Result, TableName, mapping::Layout};
-use walpost_kafka::Cluster;
+use walpost_kafka::{Cluster, receipts};
 use walpost_postgres::{
     Connection, Primary,
     cleanup::{self, Keys},
@@ -44,6 +44,15 @@ impl Workbench {
         let (primary, mut connection) = Primary::find(&(relay.postgres)()?).await?;
         let outboxes = Prepared::all(&mut connection, &primary, &relay.outboxes).await?;
         Ok(Self { primary, connection, cluster: Cluster::connect(&(relay.kafka)()?).await?, outboxes })
+    }
+
+    /// For a job that delivers events for the first time, and so may write receipts.
+    async fn open_to_deliver(relay: &Relay) -> Result<Self> {
+        let bench = Self::open(relay).await?;
+        if let Some(age) = relay.longest_delete_after() {
+            receipts::ensure_topic(&bench.cluster, age).await?;
+        }
+        Ok(bench)
     }
 }
 

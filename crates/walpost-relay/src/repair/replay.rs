@@ -7,7 +7,13 @@ use walpost_kafka::{Courier, Lessons};
 use walpost_postgres::scan::{self, Cursor};
 
 use super::{Selection, Workbench};
-use crate::{Relay, post::Post, pour::Pour, retrying, session::SetAside};
+use crate::{
+    Relay,
+    post::{Post, REPLAY},
+    pour::Pour,
+    retrying,
+    session::SetAside,
+};
 
 #[derive(Debug, Default, Serialize)]
 pub struct Replayed {
@@ -50,7 +56,7 @@ impl Relay {
         stop: &CancellationToken,
     ) -> Result<bool> {
         let Workbench { mut connection, cluster, outboxes, .. } = Workbench::open(self).await?;
-        let mut post = Post::late(Courier::beside(&cluster, "replay", lessons).await?, "replay", topic);
+        let mut post = Post::late(Courier::beside(&cluster, "replay", lessons).await?, REPLAY, topic);
         let set_aside = SetAside::read(&cluster).await?;
         connection.query(scan::BEGIN).await?;
         for (_, prepared) in selection.pick(&outboxes)?.into_iter().skip(progress.outbox) {

@@ -5,7 +5,7 @@ use std::hash::{BuildHasher, Hash};
 use walpost_core::{Record, mapping::Unrepeatable};
 use walpost_kafka::reader::{self, BorrowedMessage, Message};
 
-use crate::post::LATE;
+use crate::post::{LATE, REPLAY};
 
 const DIFFERENT: u32 = 1;
 const REPLAYED: u32 = 2;
@@ -66,7 +66,7 @@ impl Tally {
             }
         };
         let Some(entry) = at.map(|at| &mut self.entries[at]) else { return };
-        if reader::header(message, LATE) == Some(b"replay") {
+        if reader::header(message, LATE) == Some(REPLAY.as_bytes()) {
             // A replay is a second copy on purpose.
             entry.content |= if differs { 0 } else { REPLAYED };
         } else {

@@ -74,7 +74,10 @@ impl Relay {
         repair: Option<&mut Lessons>,
         repaired: &mut u64,
     ) -> Result<Audit> {
-        let Workbench { primary, mut connection, cluster, outboxes } = Workbench::open(self).await?;
+        let Workbench { primary, mut connection, cluster, outboxes } = match repair {
+            Some(_) => Workbench::open_to_deliver(self).await?,
+            None => Workbench::open(self).await?,
+        };
         let picked = selection.pick(&outboxes)?;
         // Fencing comes first, so that what an earlier repair sent is settled before it is read.
         let mut post = match repair {
@@ -111,12 +114,6 @@ impl Relay {
             audit.outboxes.push(check.findings);
         }
         let whole = |found: &Findings| found.unsendable == 0 && (found.missing == 0 || post.is_some());
-        if let Some(gap) = checkpoint.and_then(|checkpoint| checkpoint.gap).filter(|gap| !gap.verified)
-            && *selection == Selection::default()
-            && audit.outboxes.iter().all(whole)
-        {
-            checkpoints::note_verified(&cluster, gap.until).await?;
-        }
         audit.passed =
             audit.outboxes.iter().all(|found| whole(found) && found.doubled + found.different == 0);
         audit.repaired = *repaired;

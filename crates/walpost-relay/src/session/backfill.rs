@@ -34,9 +34,7 @@ pub(super) async fn run(
     orders: &Orders,
 ) -> Result<Option<End>> {
     let Session { seat: Seat { leader, desk }, post, checkpoint, outboxes } = session;
-    for state in checkpoint.outboxes.iter_mut().filter(|state| state.backfill == Some(Backfill::None)) {
-        state.unsent_before = state.progress.take().map(|_| jiff::Timestamp::now()).or(state.unsent_before);
-    }
+    checkpoint.outboxes.iter_mut().for_each(OutboxState::skip_unwanted_backfill);
     if checkpoint.outboxes.iter().all(|state| state.progress.is_none()) {
         return Ok(None);
     }

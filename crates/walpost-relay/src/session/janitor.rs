@@ -94,20 +94,15 @@ pub async fn run(
 /// The rows whose events are dead letters. The relay has passed them, but they are not delivered.
 #[derive(Default)]
 pub struct SetAside {
-    shelf: Shelf,
     rows: HashSet<(String, String)>,
 }
 
 impl SetAside {
     pub async fn read(cluster: &Cluster) -> Result<Self> {
-        Self::default().refresh(cluster).await
-    }
-
-    pub async fn refresh(self, cluster: &Cluster) -> Result<Self> {
-        let shelf = self.shelf.read(cluster).await?;
+        let shelf = Shelf::default().read(cluster).await?;
         let rows =
             shelf.open().map(|shelved| (shelved.letter.outbox.clone(), shelved.letter.row.clone())).collect();
-        Ok(Self { shelf, rows })
+        Ok(Self { rows })
     }
 
     pub fn holds(&self, mapper: &Mapper, row: &Row) -> bool {

@@ -1,7 +1,6 @@
 //! Start-up, with the lock in hand: run the guards, fence, run them again on what was last stored,
 //! and create what a first start or a new outbox needs.
 
-use jiff::Timestamp;
 use tracing::{info, warn};
 use walpost_core::{
     Error, Lsn, Result,
@@ -9,7 +8,7 @@ use walpost_core::{
     guards::{self, Alarm, Observed, Start, Stored},
     outbox::{Backfill, OnBadEvent},
 };
-use walpost_kafka::{Courier, Lessons, checkpoints, letters};
+use walpost_kafka::{Courier, Lessons, checkpoints, letters, receipts};
 use walpost_postgres::{
     catalog::Settings,
     publication,
@@ -43,6 +42,9 @@ pub(super) async fn start<'a>(
                 || relay.outboxes.iter().any(|outbox| outbox.on_bad_event == OnBadEvent::DeadLetter)
             {
                 checkpoint.made.dead_letter_topic |= letters::ensure_topic(&desk.cluster).await?;
+            }
+            if let Some(age) = relay.longest_delete_after() {
+                checkpoint.made.receipt_topic |= receipts::ensure_topic(&desk.cluster, age).await?;
             }
             if checkpoint.starting {
                 courier.commit(Some(&checkpoint)).await?;
@@ -173,7 +175,7 @@ pub fn new_outbox(prepared: &Prepared) -> OutboxState {
         since: None,
         backfill: None,
         progress: prepared.table.as_ref().map(|_| BackfillProgress::default()),
-        unsent_before: None,
+        swept: 0,
     }
 }
 
@@ -208,13 +210,7 @@ impl Session<'_> {
             checkpoint.outboxes.iter_mut().for_each(|state| state.since = Some(checkpoint.idle));
         }
         let created_slot = snapshot.is_some();
-        for state in checkpoint
-            .outboxes
-            .iter_mut()
-            .filter(|state| state.progress.is_some() && state.backfill == Some(Backfill::None))
-        {
-            (state.progress, state.unsent_before) = (None, Some(Timestamp::now()));
-        }
+        checkpoint.outboxes.iter_mut().for_each(OutboxState::skip_unwanted_backfill);
         if snapshot.is_none() && checkpoint.outboxes.iter().any(|state| state.progress.is_some()) {
             snapshot = Some(leader.snapshot().await?);
         }

@@ -27,7 +27,7 @@ use super::{
     End, Orders, Session,
     janitor::{self, Chores, SetAside},
     pacing::Pacing,
-    sweep::{self, Sweep},
+    sweep,
     timing::Timing,
 };
 use crate::{
@@ -74,17 +74,7 @@ pub(super) async fn run(session: Session<'_>, orders: &Orders) -> Result<End> {
     let (looks_in, looks) = watch::channel(seen);
     let (chores_in, chores_out) = mpsc::unbounded_channel();
     let (cleaned_in, cleaned) = watch::channel(Confirmable::default());
-    let (confirmed, confirmed_out) = watch::channel(Lsn::default());
-    let (sweep_in, sweep) = watch::channel(sweep::Report::default());
-    let sweeper = Sweep {
-        primary: &primary,
-        cluster: &cluster,
-        outboxes: &outboxes,
-        meters,
-        checkpoint: checkpoint.clone(),
-        confirmed: confirmed_out,
-        report: sweep_in,
-    };
+    let (sweep_in, sweep) = watch::channel(sweep::Report::new(&checkpoint));
     let mut relay = Loop {
         reading: Reading::new(start, checkpoint.sent),
         pacing: Pacing::new(cluster.kafka.config.delivery, post.bytes),
@@ -103,7 +93,7 @@ pub(super) async fn run(session: Session<'_>, orders: &Orders) -> Result<End> {
         timing: Timing::default(),
         stored: Confirmable::default(),
         cleaned,
-        confirmed,
+        confirmed: Lsn::default(),
         sweep,
     };
     if let ControlFlow::Break(Exit::Stopped(alarm)) = relay.examine()? {
@@ -114,7 +104,7 @@ pub(super) async fn run(session: Session<'_>, orders: &Orders) -> Result<End> {
         biased;
         Err(error) = super::watch::run(&mut connection, &observer, pid, &look_now, looks_in) => return Err(error),
         Err(error) = janitor::run(&primary, &outboxes, chores_out, cleaned_in, meters) => return Err(error),
-        Err(error) = sweeper.run() => return Err(error),
+        Err(error) = sweep::run(&primary, &cluster, &outboxes, sweep_in, meters) => return Err(error),
         exit = relay.run(orders, goal) => exit?,
     };
     let Loop { stream, mut post, mut checkpoint, .. } = relay;
@@ -155,7 +145,7 @@ struct Loop<'a, 'k> {
 
     stored: Confirmable,
     cleaned: watch::Receiver<Confirmable>,
-    confirmed: watch::Sender<Lsn>,
+    confirmed: Lsn,
     sweep: watch::Receiver<sweep::Report>,
 }
 
@@ -301,7 +291,7 @@ impl Loop<'_, '_> {
         let advanced = read.lsn() > self.checkpoint.idle || read.lsn() >= self.checked;
         self.checkpoint.advance(self.reading.sent(), read);
         self.timing.seal(std::mem::take(&mut self.post.counts), advanced, &mut self.checkpoint);
-        self.checkpoint.gap.iter_mut().for_each(|gap| gap.verified |= self.sweep.borrow().gap_verified);
+        self.sweep.borrow().store_in(&mut self.checkpoint);
         self.sealed = std::mem::take(&mut self.open);
         self.pacing.note_seal(self.post.bytes);
         self.post.courier.seal(read, Some(&self.checkpoint))
@@ -319,9 +309,9 @@ impl Loop<'_, '_> {
             self.timing.delivered(self.meters);
         }
         let safe = self.cleaned.borrow_and_update().at_most(self.checked);
-        if safe.lsn() > *self.confirmed.borrow() {
+        if safe.lsn() > self.confirmed {
             self.stream.confirm(safe);
-            self.confirmed.send_replace(safe.lsn());
+            self.confirmed = safe.lsn();
         }
     }
 
@@ -372,7 +362,7 @@ impl Loop<'_, '_> {
 
     fn accepted_gap(&self) -> Option<Lsn> {
         let read = self.reading.through().unwrap_or_default().lsn();
-        self.checkpoint.gap.map(|gap| gap.until).filter(|until| read < *until)
+        self.checkpoint.gap.filter(|until| read < *until)
     }
 
     fn undecodable(&self) -> Exit {

@@ -1,7 +1,7 @@
 //! The checks of the cluster, its transactions, and each topic that the relay would write.
 
 use walpost_core::{Error, Result, outbox::OnBadEvent};
-use walpost_kafka::{Cluster, Courier, Lessons, NewTopics, TopicRules, inspect::Description};
+use walpost_kafka::{Cluster, Courier, Lessons, NewTopics, TopicRules, inspect::Description, receipts};
 
 use super::{Checklist, Samples};
 use crate::Relay;
@@ -35,6 +35,13 @@ pub async fn check(relay: &Relay, samples: &Samples, list: &mut Checklist) -> Op
                 "topic",
                 Error::config(format!("topic {topic} can drop records that walpost needs")).help(remedy),
             );
+        }
+    }
+    if let Some(age) = relay.longest_delete_after() {
+        let topic = kafka.name.receipt_topic();
+        let rules = check_topic(&cluster, &topic, Some(&NewTopics::default()), list).await;
+        if let Some(rules) = list.require("topic", rules).flatten() {
+            list.require("topic", receipts::require_lasting(&topic, &rules, age));
         }
     }
     for (topic, &largest) in samples {
