@@ -34,7 +34,7 @@ type Label = [(&'static str, &'static str); 1];
 pub struct Monitor(Arc<Mutex<State>>);
 
 struct State {
-    registry: Registry,
+    registry: Arc<Mutex<Registry>>,
     role: Role,
     progressed: Option<Instant>,
     error: Option<Error>,
@@ -116,7 +116,7 @@ impl Default for Monitor {
         registry.register("errors", "Errors that ended a session", errors.clone());
         let (charts, panels) = Default::default();
         Self(Arc::new(Mutex::new(State {
-            registry,
+            registry: Arc::new(Mutex::new(registry)),
             role: Role::Starting,
             progressed: None,
             error: None,
@@ -130,9 +130,16 @@ impl Default for Monitor {
 }
 
 impl Monitor {
+    /// A monitor with a role and a health of its own, whose other metrics show in this one.
+    pub fn apart(&self) -> Self {
+        let apart = Self::default();
+        apart.state().registry = self.state().registry.clone();
+        apart
+    }
+
     /// Adds the metric `walpost_NAME`, and hands it back.
     pub fn register<M: Metric + Clone>(&self, name: &str, help: &str, metric: M) -> M {
-        self.state().registry.register(name, help, metric.clone());
+        self.state().registry.lock().expect("no holder panics").register(name, help, metric.clone());
         metric
     }
 
@@ -214,7 +221,8 @@ impl Monitor {
         for role in [Role::Starting, Role::Standby, Role::Leader, Role::Halted] {
             state.roles.get_or_create(&[("role", role.name())]).set((role == health.role).into());
         }
-        prometheus_text::encode(&mut text, &state.registry).expect("a string takes any text");
+        prometheus_text::encode(&mut text, &state.registry.lock().expect("no holder panics"))
+            .expect("a string takes any text");
         text
     }
 

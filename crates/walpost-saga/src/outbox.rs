@@ -13,7 +13,7 @@ use walpost_core::{
 };
 use walpost_inbox::{Schema, Watch};
 use walpost_postgres::{Connection, Primary, catalog::Settings};
-use walpost_relay::{Monitor, Relay, Until, monitor::Role, operate::Checklist, retrying};
+use walpost_relay::{Relay, Until, monitor::Role, operate::Checklist, retrying};
 
 const SCHEMA: Schema = Schema { part: "saga outbox", migrations: &[include_str!("../sql/outbox-1.sql")] };
 
@@ -53,7 +53,7 @@ pub fn relay(base: &Relay) -> Result<Relay> {
 /// Runs the relay as a part of what `watch` shows. It has a monitor of its own, or its progress
 /// would vouch for the other parts.
 pub async fn run(relay: &Relay, until: Until, watch: &Watch, stop: &CancellationToken) -> Result<()> {
-    let (own, part) = (Monitor::default(), watch.part());
+    let (own, part) = (watch.monitor.apart(), watch.part());
     let follow = async || loop {
         sleep(Duration::from_millis(250)).await;
         let health = own.health();

@@ -266,6 +266,7 @@ fn the_status_page_shows_sagas_and_health_needs_every_part() {
     scene.walpost(&["saga", "retry", id]).exits(0);
     shows("/metrics", r#"walpost_sagas_ended_total{saga="trip",status="done"} 1"#);
     shows("/metrics", &format!(r#"walpost_inbox_applied_total{{group="{}"}} 2"#, scene.name));
+    shows("/metrics", "walpost_events_total{topic=");
 
     scene.kafka.delete_topic(&scene.topic());
     scene.kafka.create_topic(&scene.topic(), 1, &[]);
