@@ -4,7 +4,10 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-use crate::Commit;
+use crate::{
+    Commit,
+    mapping::json::{self, Memo, NotJson},
+};
 
 /// The OIDs of the built-in types that walpost tells apart.
 pub mod types {
@@ -106,11 +109,26 @@ pub struct Row<'a> {
     spans: &'a [Option<(usize, usize)>],
     /// `None` for a row that was read from the table.
     pub commit: Option<Commit>,
+    memo: Option<&'a Memo>,
 }
 
 impl<'a> Row<'a> {
     pub fn new(data: &'a [u8], spans: &'a [Option<(usize, usize)>], commit: Option<Commit>) -> Self {
-        Self { data, spans, commit }
+        Self { data, spans, commit, memo: None }
+    }
+
+    pub(crate) fn with_memo(self, memo: &'a mut Memo) -> Self {
+        memo.forget();
+        Self { memo: Some(memo), ..self }
+    }
+
+    /// The JSON text at `path` in `cell`, which is one of this row's.
+    pub(crate) fn json_at(
+        &self,
+        cell: &'a [u8],
+        path: &[impl AsRef<str>],
+    ) -> Result<Option<&'a [u8]>, NotJson> {
+        self.memo.map_or_else(|| json::at(cell, path), |memo| memo.at(cell, path))
     }
 
     pub fn cell(&self, column: usize) -> Option<&'a [u8]> {

@@ -67,6 +67,18 @@ proptest! {
     }
 
     #[test]
+    fn a_memo_finds_what_a_fresh_reading_finds(
+        documents in vec(r#"[{\[]("(a|\\u0061|b)":(1|\{"a":2\}|\[3\]),){0,3}"b":0[}x]"#, 1..3),
+        lookups in vec((0..2usize, vec("[ab0]", 0..3)), 0..6),
+    ) {
+        let memo = json::Memo::default();
+        for (document, path) in lookups {
+            let document = documents[document % documents.len()].as_bytes();
+            prop_assert_eq!(memo.at(document, &path), json::at(document, &path));
+        }
+    }
+
+    #[test]
     fn an_lsn_is_read_back(lsn: u64) {
         prop_assert_eq!(Lsn(lsn).to_string().parse(), Ok(Lsn(lsn)));
     }
@@ -97,7 +109,7 @@ fn an_unchanged_toast_value_or_an_unknown_message_is_refused_and_a_stray_abort_i
 fn deep_nesting_is_refused_in_a_filter_and_takes_no_stack_in_a_payload() {
     assert!(Filter::try_from("(".repeat(100_000)).unwrap_err().contains("nested"));
     let deep = format!(r#"{{"a":{}{},"b":1}}"#, "[".repeat(1_000_000), "]".repeat(1_000_000));
-    assert_eq!(json::at(deep.as_bytes(), &["b".into()]), Ok(Some(&b"1"[..])));
+    assert_eq!(json::at(deep.as_bytes(), &["b"]), Ok(Some(&b"1"[..])));
 }
 
 #[test]

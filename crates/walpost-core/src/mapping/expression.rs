@@ -247,26 +247,22 @@ impl Bound {
                 }
                 (Some(cell), types::JSON | types::JSONB, true) => Some(Found::Document(cell)),
                 (Some(cell), _, true) => Some(bytes(cell)),
-                (Some(cell), _, false) => member(json::at(cell, path).map_err(not_json)?),
+                (Some(cell), _, false) => member(row.json_at(cell, path).map_err(not_json)?),
             },
             Self::Field(path) => {
                 let content = row.cell(message::CONTENT).unwrap_or_default();
                 let found = match row.cell(message::FIELDS) {
-                    Some(_) if path[0] == "payload" => json::at(content, &path[1..]),
-                    fields => json::at(fields.unwrap_or(content), path),
+                    Some(_) if path[0] == "payload" => row.json_at(content, &path[1..]),
+                    fields => row.json_at(fields.unwrap_or(content), path),
                 };
                 member(found.map_err(not_json)?)
             }
             Self::Payload => {
                 let content = row.cell(message::CONTENT).unwrap_or_default();
-                let mut payload = None;
-                let enveloped = row.cell(message::FIELDS).is_none()
-                    && json::members(content, |name, json| {
-                        payload = (name == "payload").then_some(json).or(payload)
-                    })
-                    .is_ok();
-                match payload {
-                    Some(json) if enveloped => member(Some(json.as_bytes())),
+                let may_envelop =
+                    row.cell(message::FIELDS).is_none() && content.trim_ascii_start().starts_with(b"{");
+                match may_envelop.then(|| row.json_at(content, &["payload"])) {
+                    Some(Ok(payload @ Some(_))) => member(payload),
                     _ => Some(bytes(content)),
                 }
             }

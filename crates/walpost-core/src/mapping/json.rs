@@ -1,6 +1,6 @@
 //! Reads parts of a JSON text without building it, so that what is passed on keeps its bytes.
 
-use std::{borrow::Cow, fmt};
+use std::{borrow::Cow, cell::RefCell, fmt, ops::Range};
 
 use serde::{
     Deserialize, Deserializer,
@@ -59,8 +59,8 @@ fn element(json: &[u8], index: usize) -> Result<Option<&str>, NotJson> {
 }
 
 /// The JSON text at `path`, whose steps are member names and array indexes.
-pub fn at<'a>(mut json: &'a [u8], path: &[String]) -> Result<Option<&'a [u8]>, NotJson> {
-    for step in path {
+pub fn at<'a>(mut json: &'a [u8], path: &[impl AsRef<str>]) -> Result<Option<&'a [u8]>, NotJson> {
+    for step in path.iter().map(AsRef::as_ref) {
         let mut found = None;
         match (json.trim_ascii_start().first(), step.parse()) {
             (Some(b'{'), _) => {
@@ -73,6 +73,54 @@ pub fn at<'a>(mut json: &'a [u8], path: &[String]) -> Result<Option<&'a [u8]>, N
         json = value.as_bytes();
     }
     Ok(Some(json))
+}
+
+/// The members of the object that was read last, so that several paths into it take one pass.
+#[derive(Debug, Default)]
+pub struct Memo(RefCell<Scanned>);
+
+#[derive(Debug, Default)]
+struct Scanned {
+    /// The object's address and length, and whether it was valid.
+    object: Option<((usize, usize), bool)>,
+    names: String,
+    /// Where each name lies in `names`, and its value in the object.
+    members: Vec<(Range<usize>, Range<usize>)>,
+}
+
+impl Memo {
+    /// Call it before the bytes that it has seen can change.
+    pub fn forget(&mut self) {
+        self.0.get_mut().object = None;
+    }
+
+    /// As [`at`].
+    pub fn at<'a>(&self, json: &'a [u8], path: &[impl AsRef<str>]) -> Result<Option<&'a [u8]>, NotJson> {
+        match path {
+            [name, rest @ ..] if json.trim_ascii_start().starts_with(b"{") => {
+                self.member(json, name.as_ref())?.map_or(Ok(None), |member| at(member, rest))
+            }
+            _ => at(json, path),
+        }
+    }
+
+    fn member<'a>(&self, json: &'a [u8], name: &str) -> Result<Option<&'a [u8]>, NotJson> {
+        let Scanned { object, names, members: found } = &mut *self.0.borrow_mut();
+        let place = (json.as_ptr().addr(), json.len());
+        if object.is_none_or(|(scanned, _)| scanned != place) {
+            names.clear();
+            found.clear();
+            let valid = members(json, |name, value| {
+                let start = value.as_ptr().addr() - place.0;
+                found.push((names.len()..names.len() + name.len(), start..start + value.len()));
+                names.push_str(name);
+            });
+            *object = Some((place, valid.is_ok()));
+        }
+        object.filter(|(_, valid)| *valid).ok_or(NotJson)?;
+        let member = found.iter().rfind(|(spelt, _)| names[spelt.clone()] == *name);
+        Ok(member.map(|(_, value)| &json[value.clone()]))
+    }
 }
 
 pub fn validate(json: &[u8]) -> Result<(), NotJson> {

@@ -18,6 +18,7 @@ pub struct Mapper {
     /// An error here means that the layout does not fit the mapping. It is raised by the first row
     /// that is to be sent, so that all before that row are delivered.
     encoder: Result<Box<dyn Encoder>>,
+    memo: json::Memo,
 }
 
 impl Mapper {
@@ -28,7 +29,7 @@ impl Mapper {
             Err(misfit) => (None, Err(misfit)),
         };
         let key = key.iter().map(|name| row::find(&columns, name)).collect::<Option<_>>().unwrap_or_default();
-        Self { outbox: outbox.clone(), columns, key, filter, encoder }
+        Self { outbox: outbox.clone(), columns, key, filter, encoder, memo: json::Memo::default() }
     }
 
     /// Says how the layout does not fit the mapping.
@@ -38,10 +39,7 @@ impl Mapper {
 
     /// Whether the row is an event at all.
     pub fn passes(&self, row: &Row) -> Result<bool, BadEvent> {
-        let outcome = self.filter.as_ref().map_or(Ok(Some(true)), |filter| filter.holds(row));
-        outcome
-            .map(|outcome| outcome == Some(true))
-            .map_err(|why| BadEvent(format!("the filter fails: {why}")))
+        passes(self.filter.as_ref(), row)
     }
 
     /// Fills `record` and returns true, or returns false for a row that the filter leaves out.
@@ -51,7 +49,8 @@ impl Mapper {
 
     /// As [`Self::map`], but a given `topic` takes the place of the mapping's.
     pub fn map_to(&mut self, topic: Option<&str>, row: &Row, record: &mut Record) -> Result<bool, BadEvent> {
-        if !self.passes(row)? {
+        let row = &row.with_memo(&mut self.memo);
+        if !passes(self.filter.as_ref(), row)? {
             return Ok(false);
         }
         record.clear();
@@ -107,7 +106,12 @@ impl Mapper {
     }
 }
 
+fn passes(filter: Option<&Condition<Bound>>, row: &Row) -> Result<bool, BadEvent> {
+    let outcome = filter.map_or(Ok(Some(true)), |filter| filter.holds(row));
+    outcome.map(|outcome| outcome == Some(true)).map_err(|why| BadEvent(format!("the filter fails: {why}")))
+}
+
 fn message_id(row: &Row) -> Option<String> {
-    let id = json::at(row.cell(message::FIELDS).or(row.cell(message::CONTENT))?, &["id".into()]).ok()??;
+    let id = json::at(row.cell(message::FIELDS).or(row.cell(message::CONTENT))?, &["id"]).ok()??;
     Some(String::from_utf8_lossy(&json::unquoted(id).ok()??).into_owned())
 }
