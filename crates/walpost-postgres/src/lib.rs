@@ -1,6 +1,7 @@
 //! walpost's side of PostgreSQL: connections, the leader lock, the replication stream, the catalog,
 //! table scans and clean-up. It knows nothing of Kafka.
 
+mod bursts;
 pub mod catalog;
 pub mod cleanup;
 mod config;

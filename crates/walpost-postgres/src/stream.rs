@@ -16,10 +16,11 @@ use tokio::{
     time::{Instant, MissedTickBehavior, interval, sleep, timeout},
 };
 use tokio_util::task::AbortOnDropHandle;
-use walpost_core::{Error, Lsn, Result, ledger::Confirmable, pgoutput, quote_identifier};
+use walpost_core::{Error, Lsn, Result, ledger::Confirmable, quote_identifier};
 
 use crate::{
     Connection, Leader,
+    bursts::Bursts,
     connection::{
         FRAME_HEADER,
         errors::{from_server, lost},
@@ -30,14 +31,6 @@ use crate::{
 
 /// How much is read ahead while the session is busy, as during a Kafka commit.
 const READ_AHEAD: usize = 8 << 20;
-/// A transaction that is this old when the server sends it shows a backlog.
-const BEHIND: Duration = Duration::from_millis(50);
-/// The walsender makes one `send` for each message. While we do not read, the kernel merges them,
-/// which more than halves its cost. A pause is as long as it takes to gather a burst, which is well
-/// within what the sockets hold, so that the server never waits for us.
-const BURST_BYTES: f64 = 2_500_000.0;
-const SHORTEST_PAUSE: Duration = Duration::from_millis(2);
-const LONGEST_PAUSE: Duration = Duration::from_millis(40);
 const STATUS_EVERY: Duration = Duration::from_secs(1);
 /// A busy walsender can be silent for long, so this is only the last line against a dead connection.
 const SILENCE_LIMIT: Duration = Duration::from_secs(60);
@@ -87,8 +80,13 @@ impl Leader {
         }
         let (sender, chunks) = mpsc::unbounded_channel();
         let (confirmed, to_confirm) = watch::channel(Confirmable::default());
-        let reader =
-            Reader { connection: self.connection, sender, to_confirm, behind: false, heard: Instant::now() };
+        let reader = Reader {
+            connection: self.connection,
+            sender,
+            to_confirm,
+            bursts: Bursts::new(),
+            heard: Instant::now(),
+        };
         Ok(Stream { chunks, confirmed, reader: AbortOnDropHandle::new(tokio::spawn(reader.run())) })
     }
 }
@@ -146,7 +144,7 @@ struct Reader {
     connection: Connection,
     sender: mpsc::UnboundedSender<Chunk>,
     to_confirm: watch::Receiver<Confirmable>,
-    behind: bool,
+    bursts: Bursts,
     heard: Instant,
 }
 
@@ -157,7 +155,6 @@ impl Reader {
         status.set_missed_tick_behavior(MissedTickBehavior::Delay);
         let mut pause = std::pin::pin!(sleep(Duration::ZERO));
         let (mut ready, mut paused) = (self.whole_frames(), false);
-        let (mut burst, mut pause_for) = (0, LONGEST_PAUSE);
         loop {
             tokio::select! {
                 biased;
@@ -174,29 +171,28 @@ impl Reader {
                 }
                 Ok(room) = room.clone().acquire_many_owned(ready.min(READ_AHEAD) as u32), if ready > 0 => {
                     let frames = self.connection.buffer.split_to(std::mem::take(&mut ready)).freeze();
-                    self.sender.send(Chunk { frames, behind: self.behind, _room: room }).ok();
+                    self.sender.send(Chunk { frames, behind: self.bursts.behind, _room: room }).ok();
                     self.heard = Instant::now();
                 }
                 () = &mut pause, if paused => paused = false,
                 dry = self.connection.fill(), if ready == 0 && !paused => {
                     let dry = dry?;
                     (self.heard, ready) = (Instant::now(), self.whole_frames());
-                    burst = if self.behind { burst + ready } else { 0 };
-                    if dry && self.behind && ready > 0 {
-                        let fit = (BURST_BYTES / std::mem::take(&mut burst) as f64).clamp(0.5, 1.25);
-                        (paused, pause_for) = (true, pause_for.mul_f64(fit).clamp(SHORTEST_PAUSE, LONGEST_PAUSE));
-                        pause.as_mut().reset(self.heard + pause_for);
+                    // A Unix socket merges nothing.
+                    if dry && ready > 0 && self.connection.over_tcp && let Some(length) = self.bursts.pause() {
+                        paused = true;
+                        pause.as_mut().reset(self.heard + length);
                     }
                 }
             }
         }
     }
 
-    /// The length of the whole frames in the buffer. On the way it notes whether they show a backlog.
+    /// The length of the whole frames in the buffer. On the way it shows them to the bursts.
     fn whole_frames(&mut self) -> usize {
         let mut rest = &self.connection.buffer[..];
         while let Some((frame, after)) = frame_length(rest).and_then(|length| rest.split_at_checked(length)) {
-            self.behind = shows_backlog(frame).unwrap_or(self.behind);
+            self.bursts.note(frame);
             rest = after;
         }
         self.connection.buffer.len() - rest.len()
@@ -216,22 +212,8 @@ impl Reader {
         // Within a transaction the server looks at its input only when we make it wait.
         while self.connection.fill().await.is_ok() {
             self.connection.buffer.clear();
-            sleep(SHORTEST_PAUSE).await;
+            sleep(Duration::from_millis(2)).await;
         }
         Ok(())
-    }
-}
-
-/// Both times are on the server's clock. It sends a keepalive when it has caught up.
-fn shows_backlog(frame: &[u8]) -> Option<bool> {
-    match (frame[0], frame.get(FRAME_HEADER..)?) {
-        (b'd', [b'k', ..]) => Some(false),
-        (b'd', [b'w', rest @ ..]) => {
-            let (sent, data) = rest.get(16..)?.split_first_chunk()?;
-            let age = i64::from_be_bytes(*sent)
-                .saturating_sub(unix_to_pg_timestamp(pgoutput::begun(data)?.commit_time));
-            Some(age > BEHIND.as_micros() as i64)
-        }
-        _ => None,
     }
 }
