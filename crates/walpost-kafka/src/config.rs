@@ -204,6 +204,8 @@ impl Kafka {
             ("client.id", "walpost"),
             ("socket.nagle.disable", "true"),
             ("socket.keepalive.enable", "true"),
+            // Half of this is also the wait between a client's first connection and its second.
+            ("reconnect.backoff.ms", "20"),
             ("reconnect.backoff.max.ms", "1000"),
             ("retry.backoff.ms", "5"),
             ("enable.metrics.push", "false"),

@@ -92,7 +92,8 @@ impl<'a> Post<'a> {
 
     async fn handle_unsent(&mut self, outcome: Outcome, mapper: &Mapper, row: &Row<'_>) -> Result<Fate> {
         const SKIP: &str = "`walpost dead-letters skip` sets just this event aside";
-        let event = format!("event {} of {}", mapper.describe(row), mapper.outbox.source);
+        let name = mapper.describe(row);
+        let event = format!("event {name} of {}", mapper.outbox.source);
         // A layout that does not fit is the config's fault, and would dead-letter every event.
         let by_policy = mapper.outbox.on_bad_event == OnBadEvent::DeadLetter
             && self.late.is_none()
@@ -135,7 +136,7 @@ impl<'a> Post<'a> {
             id: row.commit.map_or_else(scanned, |commit| commit.position().to_string()),
             outbox: mapper.outbox.name(),
             row: mapper.fingerprint(row),
-            event: mapper.describe(row),
+            event: name,
             reason,
             set_aside_at: Timestamp::now(),
             commit: row.commit,

@@ -8,6 +8,7 @@
 //! record again: the next courier fences this one, and the stored checkpoint says what happened.
 
 mod lessons;
+mod outlets;
 mod producer;
 mod pump;
 mod routes;
@@ -61,6 +62,7 @@ pub struct Courier<'a> {
 
     ledger: Ledger,
     commit: Commit,
+    /// The open transaction has records.
     in_transaction: bool,
     stored: Option<Confirmable>,
 
@@ -236,7 +238,7 @@ impl<'a> Courier<'a> {
         {
             let own = std::mem::take(own);
             for record in &own {
-                self.begin()?;
+                self.in_transaction = true;
                 self.transactional
                     .enqueue(record, 0, Batch::default())
                     .map_err(|error| self.failure(Some(&error), None))?;
@@ -251,13 +253,6 @@ impl<'a> Courier<'a> {
             0 => self.start_commit(acknowledged),
             _ => self.commit = Commit::Checkpointing(acknowledged, reports),
         }
-    }
-
-    fn begin(&mut self) -> Result<()> {
-        if !std::mem::replace(&mut self.in_transaction, true) {
-            self.transactional.begin()?;
-        }
-        Ok(())
     }
 
     fn start_commit(&mut self, acknowledged: Acknowledged) {

@@ -2,7 +2,7 @@
 
 use std::{
     sync::{Arc, Mutex},
-    time::Duration,
+    time::{Duration, Instant},
 };
 
 use rdkafka::{
@@ -10,12 +10,11 @@ use rdkafka::{
     client::OAuthToken,
     config::RDKafkaLogLevel,
     error::{KafkaError, KafkaResult, RDKafkaErrorCode as Code},
-    message::{Header, OwnedHeaders},
-    producer::{BaseProducer, BaseRecord, DeliveryResult, Producer as _, ProducerContext},
+    producer::{BaseProducer, DeliveryResult, Producer as _, ProducerContext},
 };
 use walpost_core::{Error, LARGEST_EVENT, Record, Result, ledger::Batch};
 
-use super::{lessons::Failure, pump::Pump};
+use super::{lessons::Failure, outlets::Outlets, pump::Pump};
 use crate::{
     Context, Detached, Kafka, Topic, blocking,
     cluster::{PATIENCE, look_up},
@@ -26,10 +25,13 @@ use crate::{
 const RECORD_OVERHEAD: usize = 400;
 /// Bounds how long a dead relay's open transaction can hold up consumers when none takes over.
 const TRANSACTION_TIMEOUT_MS: &str = "30000";
+/// Half of librdkafka's wait after it has begun a transaction too early.
+const LONGEST_REST: Duration = Duration::from_millis(10);
 
 pub struct Producer {
-    // Declared first, so that it is dropped first.
+    // Declared first, so that they are dropped first.
     pump: Pump,
+    outlets: Outlets,
     client: Arc<Detached<BaseProducer<Reporter>>>,
 }
 
@@ -54,8 +56,9 @@ impl Producer {
         let mut config = kafka.client(&[
             ("enable.idempotence", "true"),
             ("allow.auto.create.topics", "true"),
-            // Batches form while the one before is in flight, so waiting would only add latency.
-            ("linger.ms", "0"),
+            // Batches form while the one before is in flight, so waiting would only add latency. In a
+            // transaction the first millisecond is free: librdkafka takes that long to announce a partition.
+            ("linger.ms", if transactional_id.is_some() { "1" } else { "0" }),
             ("batch.size", "1000000"),
             ("batch.num.messages", "100000"),
             ("message.max.bytes", &largest),
@@ -76,7 +79,11 @@ impl Producer {
         let client: BaseProducer<Reporter> = config
             .create_with_context(Reporter { context: Context::new(kafka), reports: Mutex::default() })
             .map_err(misconfigured)?;
-        Ok(Self { pump: Pump::new(client.client()), client: Arc::new(Detached::new(client)) })
+        Ok(Self {
+            pump: Pump::new(client.client()),
+            outlets: Outlets::new(client.client()),
+            client: Arc::new(Detached::new(client)),
+        })
     }
 
     pub fn context(&self) -> &Context {
@@ -89,12 +96,14 @@ impl Producer {
         self.call(format!("look up topic {topic}"), move |client| look_up(client.client(), &topic, PATIENCE))
     }
 
-    /// Fences every earlier producer with this id, and ends its transaction.
+    /// Fences every earlier producer with this id, and ends its transaction. From then on a
+    /// transaction is always begun, which the broker hears of only with its first record.
     pub async fn fence(&self) -> Result<()> {
         self.serving(self.call("take over Kafka's transactions".into(), |client| {
             // With no broker connected yet, librdkafka would look for the coordinator only after 500 ms.
             client.client().fetch_cluster_id(PATIENCE);
-            client.init_transactions(PATIENCE)
+            client.init_transactions(PATIENCE)?;
+            client.begin_transaction()
         }))
         .await
     }
@@ -110,15 +119,15 @@ impl Producer {
         }
     }
 
-    pub fn begin(&self) -> Result<()> {
-        self.client
-            .begin_transaction()
-            .map_err(|error| self.context().failed("begin a Kafka transaction", &error))
-    }
-
     /// Call it only when every report has come, or rdkafka waits for them in steps of 100 ms.
     pub fn commit(&self) -> impl Future<Output = Result<()>> + use<> {
-        self.call("commit to Kafka".into(), |client| client.commit_transaction(super::STALL_LIMIT))
+        self.call("commit to Kafka".into(), |client| {
+            let start = Instant::now();
+            client.commit_transaction(super::STALL_LIMIT)?;
+            // The broker answers after one write, and refuses the next transaction until it has made two more.
+            std::thread::sleep((start.elapsed() * 3 / 2).min(LONGEST_REST));
+            client.begin_transaction()
+        })
     }
 
     fn call<T: Send + 'static, Call: FnOnce(&BaseProducer<Reporter>) -> KafkaResult<T> + Send + 'static>(
@@ -131,23 +140,9 @@ impl Producer {
     }
 
     /// Returns the bytes that the record takes up until its report comes.
-    pub fn enqueue(&self, record: &Record, partition: i32, batch: Batch) -> Result<usize, KafkaError> {
+    pub fn enqueue(&mut self, record: &Record, partition: i32, batch: Batch) -> Result<usize, KafkaError> {
         let size = record.size() + RECORD_OVERHEAD;
-        let headers = record.headers.iter();
-        let headers = (headers.len() > 0).then(|| {
-            let list = OwnedHeaders::new_with_capacity(headers.len());
-            headers.fold(list, |list, (key, value)| list.insert(Header { key, value }))
-        });
-        let outgoing = BaseRecord {
-            topic: &record.topic,
-            partition: Some(partition),
-            payload: record.value.get(),
-            key: record.key.get(),
-            timestamp: record.timestamp,
-            headers,
-            delivery_opaque: size << 1 | usize::from(batch.0),
-        };
-        self.client.send(outgoing).map(|()| size).map_err(|(error, _)| error)
+        self.outlets.send(record, partition, size << 1 | usize::from(batch.0)).map(|()| size)
     }
 
     /// Resolves when there is something to take. It may be cancelled.

@@ -57,9 +57,14 @@ impl Routes {
         producer: &Producer,
     ) -> Result<Option<Outcome>> {
         let start = Instant::now();
-        let partitions = loop {
-            match producer.look_up(topic).await? {
-                Topic::Partitions(count) => break count,
+        let (partitions, rules) = loop {
+            let (found, rules) = tokio::try_join!(producer.look_up(topic), cluster.rules(topic))?;
+            match found {
+                // The topic may have come into being between the two answers.
+                Topic::Partitions(count) if rules.is_none() => {
+                    break (count, cluster.rules(topic).await?.unwrap_or_default());
+                }
+                Topic::Partitions(count) => break (count, rules.unwrap_or_default()),
                 Topic::Denied => return Ok(Some(Outcome::Blocked(lessons::denied(topic)))),
                 Topic::Missing if start.elapsed() < AUTO_CREATION => {
                     sleep(Duration::from_millis(5) + start.elapsed() / 4).await
@@ -71,7 +76,6 @@ impl Routes {
                 }
             }
         };
-        let rules = cluster.rules(topic).await?.unwrap_or_default();
         if let Some(route) = self.get(topic) {
             route.rules = rules;
             route.repartition(topic, partitions);
@@ -138,8 +142,7 @@ impl Route {
 
     /// Notes a record for `partition`, and says whether it follows a first record of this `round`,
     /// which may still lack its report.
-    pub fn follows_first_record(&mut self, partition: i32, round: u64) -> bool {
-        let now = Instant::now();
+    pub fn follows_first_record(&mut self, partition: i32, round: u64, now: Instant) -> bool {
         match self.acquaintances.get_mut(&partition) {
             Some(known) if now - known.last_sent < FORGOTTEN_AFTER => {
                 known.last_sent = now;

@@ -108,11 +108,12 @@ impl Courier<'_> {
         while self.bytes_in_flight > BYTES_IN_FLIGHT {
             self.progress().await?;
         }
+        self.note_waiting();
         // A partition takes any sequence number from a producer that it does not know. Were the first
         // batch to fail, the second could pass it, and no transaction would take that back.
         if self.idempotent.is_some()
             && let Some(route) = self.routes.get(&record.topic)
-            && route.follows_first_record(partition, self.round)
+            && route.follows_first_record(partition, self.round, self.last_progress.into_std())
         {
             self.flush().await?;
         }
@@ -132,13 +133,12 @@ impl Courier<'_> {
     }
 
     pub(super) fn enqueue(&mut self, record: &Record, partition: i32) -> Result<()> {
-        if self.idempotent.is_none() {
-            self.begin()?;
-        }
-        self.note_waiting();
+        self.in_transaction |= self.idempotent.is_none();
         let batch = self.ledger.admit();
         let bytes = self
-            .events()
+            .idempotent
+            .as_mut()
+            .unwrap_or(&mut self.transactional)
             .enqueue(record, partition, batch)
             .map_err(|error| self.failure(Some(&error), None))?;
         self.bytes_in_flight += bytes;

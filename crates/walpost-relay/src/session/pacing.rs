@@ -8,6 +8,9 @@ use walpost_kafka::Delivery;
 
 /// Bounds a batch while there is a backlog, and the duplicates after a crash at least once.
 const BATCH_AGE: Duration = Duration::from_millis(200);
+/// Exactly once, nothing is sent during a commit. Where commits are slow, as over many partitions
+/// or a long link, a batch stays open for four times as long as the last one took, up to this.
+const LONGEST_BATCH_AGE: Duration = Duration::from_secs(2);
 /// A PostgreSQL transaction is split only past one of these, well inside Kafka's transaction timeout.
 const SPLIT_AGE: Duration = Duration::from_secs(5);
 const SPLIT_BYTES: usize = 64 << 20;
@@ -21,6 +24,7 @@ pub struct Pacing {
     /// When the open batch got its first event.
     opened: Option<Instant>,
     sealed: Instant,
+    batch_age: Duration,
     /// The bytes that had been sent when the current transaction, or its current part, began.
     part_start: usize,
     behind: bool,
@@ -35,6 +39,7 @@ impl Pacing {
             commits_deliver,
             opened: None,
             sealed: Instant::now(),
+            batch_age: BATCH_AGE,
             part_start: bytes,
             behind: false,
             heartbeat: false,
@@ -58,6 +63,12 @@ impl Pacing {
         (self.opened, self.sealed, self.part_start, self.heartbeat) = (None, Instant::now(), bytes, false);
     }
 
+    pub fn note_stored(&mut self) {
+        if self.commits_deliver {
+            self.batch_age = (self.sealed.elapsed() * 4).clamp(BATCH_AGE, LONGEST_BATCH_AGE);
+        }
+    }
+
     pub fn heartbeat(&mut self) {
         self.heartbeat |= self.sealed.elapsed() >= QUIET;
     }
@@ -73,7 +84,7 @@ impl Pacing {
 
     /// When the open batch falls due by age.
     pub fn seal_at(&self, in_transaction: bool) -> Option<Instant> {
-        Some(self.opened? + if in_transaction && self.commits_deliver { SPLIT_AGE } else { BATCH_AGE })
+        Some(self.opened? + if in_transaction && self.commits_deliver { SPLIT_AGE } else { self.batch_age })
     }
 
     pub fn is_due(&self, in_transaction: bool, dry: bool, bytes: usize) -> bool {

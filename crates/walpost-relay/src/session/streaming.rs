@@ -301,6 +301,7 @@ impl Loop<'_, '_> {
     fn confirm(&mut self) {
         if let Some(stored) = self.post.courier.take_stored() {
             self.stored = stored;
+            self.pacing.note_stored();
             self.meters.cleanup_backlog.inc_by(self.sealed.rows() as i64);
             self.timing.stored(self.meters, &self.checkpoint);
             self.chores.send((std::mem::take(&mut self.sealed), stored)).ok();
