@@ -6,7 +6,7 @@ SEEDS ?= 1 2 3 4 5 6 7 8
 FAULTS ?= 125
 
 .PHONY: tools debug release demo test test-integration test-versions lint chaos fuzz example trips handover \
-	bench bench-peers bench-patterns dist lint-packages test-msk
+	bench bench-peers dist lint-packages test-msk
 
 # librdkafka is built from source, and leaves OIDC out where it finds no libcurl.
 tools:
@@ -56,10 +56,6 @@ handover: debug
 
 bench-peers:
 	$(MAKE) bench PARTS=peers
-
-bench-patterns: release
-	KAFKA_JAVA_OPTIONS="$(WARM_JVM)" target/release/bench-inbox
-	KAFKA_JAVA_OPTIONS="$(WARM_JVM)" target/release/bench-sagas
 
 bench: release
 	KAFKA_JAVA_OPTIONS="$(WARM_JVM)" target/release/bench $(PARTS)

@@ -76,7 +76,7 @@ impl Backlog {
         })
     }
 
-    fn recvlogical(&self) -> Usage {
+    pub fn recvlogical(&self) -> Usage {
         self.with_slot(|slot| {
             let mut command = Command::new(self.scene.postgres.dir.join("bin/pg_recvlogical"));
             command.args([

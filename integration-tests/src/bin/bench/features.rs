@@ -1,8 +1,6 @@
 //! Each feature's drain through the binary, at the usual size and at ten times that.
 
-use std::{fs, process::Command, time::Duration};
-
-use integration_tests::{Kafka, Postgres, Proxy, Scene, connect, scratch};
+use integration_tests::{Scene, connect};
 use serde_json::json;
 
 use crate::{
@@ -12,18 +10,19 @@ use crate::{
 
 pub const COLUMNS: &str =
     "Job | Events | Seconds | Ten times as many: seconds | Events/s | CPU an event | Peak memory";
-const SIZES: [u64; 2] = [20_000, 200_000];
+/// The larger is written first, since a drain also reads the WAL that follows its own.
+const SIZES: [u64; 2] = [200_000, 20_000];
 
 /// Other data than the drain was tuned on: nested, with text that needs escapes, of about 400 bytes.
-const DOCUMENT: &str = r#"'user/' || n * 7919 % 50021, jsonb_build_object('account', jsonb_build_object('id', n, 'name', 'Zoë "' || md5(n::text) || '"'),
+pub const DOCUMENT: &str = r#"'user/' || n * 7919 % 50021, jsonb_build_object('account', jsonb_build_object('id', n, 'name', 'Zoë "' || md5(n::text) || '"'),
     'tags', to_jsonb(string_to_array(sha256(n::text::bytea)::text, 'a')), 'score', n / 3.0::float8, 'text', repeat(md5((-n)::text), 5))"#;
 
 pub fn run(rig: &Rig) {
     heading(COLUMNS);
     for (bytes, events) in [(100, 20_000), (10_000, 2_000), (1_000_000, 20)] {
         let values = format!("n, to_jsonb(left(repeat(md5(n::text), {bytes} / 32 + 1), {bytes}))");
-        let backlogs = [events, events * 10].map(|events| rig.backlog(TABLE, events, 10, &values));
-        row(&format!("Payloads of {bytes} B"), backlogs.each_ref().map(once));
+        let backlogs = [events * 10, events].map(|events| rig.backlog(TABLE, events, 10, &values));
+        row(&format!("Payloads of {bytes} B"), backlogs.each_ref().map(drains));
     }
 
     let mut documents = SIZES.map(|events| {
@@ -36,7 +35,7 @@ pub fn run(rig: &Rig) {
     });
     let mut with_config = |name: &str, config: &dyn Fn(&Scene) -> String| {
         documents.iter_mut().for_each(|backlog| backlog.scene.configure(&config(&backlog.scene)));
-        row(name, documents.each_ref().map(once));
+        row(name, documents.each_ref().map(drains));
     };
     let headers: Vec<_> = (0..20).map(|n| format!("h{n} = '{{aggregateid}}'")).collect();
     for (name, settings) in [
@@ -70,8 +69,18 @@ pub fn run(rig: &Rig) {
         };
         with_config(&format!("Debezium: {name}"), &imported);
     }
-    with_config("Clean-up: mark", &|_| "[[outbox]]\nafter_delivery = { mark = 'sent' }".into());
-    with_config("Clean-up: delete", &|_| "[[outbox]]\nafter_delivery = 'delete'".into());
+    for (name, setting) in
+        [("mark", "{ mark = 'sent' }"), ("delete_after", "{ delete_after = '7d' }"), ("delete", "'delete'")]
+    {
+        documents
+            .iter_mut()
+            .for_each(|backlog| backlog.scene.configure(&format!("[[outbox]]\nafter_delivery = {setting}")));
+        // A second run would find nothing left to clean up.
+        row(
+            &format!("Clean-up: {name}"),
+            documents.each_ref().map(|backlog| Runs::one(backlog.events, backlog.relay(&[]))),
+        );
+    }
 
     documents.iter_mut().for_each(|backlog| {
         backlog.scene.configure("[kafka]\nallowed_topics = []\n[[outbox]]\non_bad_event = 'dead-letter'")
@@ -80,7 +89,7 @@ pub fn run(rig: &Rig) {
         "Dead letters",
         documents.each_ref().map(|backlog| {
             let letters = |slot: &str| format!("walpost.{}.{slot}.dead-letters", backlog.scene.name);
-            Runs::one(backlog.events, backlog.relay_to(&[], letters, backlog.events))
+            Runs::of(backlog.events, || backlog.relay_to(&[], letters, backlog.events))
         }),
     );
 
@@ -91,11 +100,11 @@ pub fn run(rig: &Rig) {
     let messages = SIZES.map(|events| {
         Backlog::new(rig.scene(TABLE).with_config("[[outbox]]\nmessage_prefix = 'outbox'"), events, 10, &emit)
     });
-    row("Logical messages", messages.each_ref().map(once));
+    row("Logical messages", messages.each_ref().map(drains));
     let sparse = format!(
         "INSERT INTO other SELECT {DOCUMENT} FROM generate_series(1, 99) n; INSERT INTO outbox (aggregateid, payload) SELECT {DOCUMENT} $EACH"
     );
-    let sparse = [500, 5_000].map(|events| {
+    let sparse = [5_000, 500].map(|events| {
         Backlog::new(
             rig.scene(&format!("{TABLE}; CREATE TABLE other (key text, payload jsonb)")),
             events,
@@ -103,7 +112,7 @@ pub fn run(rig: &Rig) {
             &sparse,
         )
     });
-    row("An outbox that is 1% of the WAL", sparse.each_ref().map(once));
+    row("An outbox that is 1% of the WAL", sparse.each_ref().map(drains));
 }
 
 fn many_topics(rig: &Rig) -> [Runs; 2] {
@@ -115,77 +124,17 @@ fn many_topics(rig: &Rig) -> [Runs; 2] {
     let results = SIZES.map(|events| {
         let backlog = Backlog::new(rig.scene(TABLE), events, 10, &insert);
         // Reading a thousand topics back would take longer than all the rest.
-        Runs::one(events, backlog.relay_to(&[], |_| topics[999].clone(), events / 1000))
+        Runs::of(events, || backlog.relay_to(&[], |_| topics[999].clone(), events / 1000))
     });
     rig.kafka.delete_topics(&topics);
     results
 }
 
-/// TLS, and a round trip's delay, to both servers.
-pub fn networks(_: &Rig) {
-    heading(COLUMNS);
-    let (key, certificate) = (scratch("key"), scratch("certificate"));
-    let mut openssl = Command::new("openssl");
-    openssl.args([
-        "req",
-        "-x509",
-        "-newkey",
-        "rsa:2048",
-        "-nodes",
-        "-subj",
-        "/CN=localhost",
-        "-addext",
-        "subjectAltName=IP:127.0.0.1",
-    ]);
-    assert!(
-        openssl.arg("-keyout").arg(&key).arg("-out").arg(&certificate).output().unwrap().status.success()
-    );
-    let both = scratch("pem");
-    fs::write(&both, [fs::read(&key).unwrap(), fs::read(&certificate).unwrap()].concat()).unwrap();
-
-    let postgres = Postgres::init(
-        None,
-        &["autovacuum = off", "ssl = on", "ssl_cert_file = '../password'", "ssl_key_file = '../password'"],
-    );
-    // This file already has the owner that PostgreSQL demands of a key.
-    fs::write(postgres.dir.join("password"), fs::read(&both).unwrap()).unwrap();
-    assert!(Command::new("chmod").arg("600").arg(postgres.dir.join("password")).status().unwrap().success());
-    let keystore = format!("ssl.keystore.location={}", both.display());
-    let protocols = "listener.security.protocol.map=PLAIN:PLAINTEXT,PROXIED:SSL,CONTROLLER:PLAINTEXT";
-    let rig = Rig {
-        postgres: postgres.started(),
-        kafka: Kafka::start_with(1, true, &[protocols, "ssl.keystore.type=PEM", &keystore]),
-    };
-
-    let to_postgres = Proxy::to(rig.postgres.port);
-    let backlogs = SIZES.map(|events| {
-        let mut backlog = rig.backlog(TABLE, events, 10, DOCUMENT);
-        backlog.scene.url =
-            rig.postgres.url_at(&[to_postgres.port], &backlog.scene.name) + "?sslmode=require";
-        backlog.scene.configure(&format!(
-            "kafka.properties = {{ security.protocol = 'SSL', ssl.ca.location = '{}' }}",
-            certificate.display()
-        ));
-        backlog
-    });
-    (0..2).for_each(|_warm_up| drop(once(&backlogs[1])));
-    for (name, round_trip) in [
-        ("TLS to both servers, through proxies", 0),
-        ("The same with 2 ms of round trip", 2),
-        ("The same with 20 ms", 20),
-    ] {
-        [&to_postgres, &rig.kafka.proxies[0]]
-            .into_iter()
-            .for_each(|proxy| proxy.delay(Duration::from_millis(round_trip) / 2));
-        row(name, backlogs.each_ref().map(once));
-    }
+fn drains(backlog: &Backlog) -> Runs {
+    Runs::of(backlog.events, || backlog.relay(&[]))
 }
 
-fn once(backlog: &Backlog) -> Runs {
-    Runs::one(backlog.events, backlog.relay(&[]))
-}
-
-pub fn row(name: &str, [usual, large]: [Runs; 2]) {
+pub fn row(name: &str, [large, usual]: [Runs; 2]) {
     println!(
         "| {name} | {} | {:.2} | {:.2} | {} |",
         grouped(usual.events as f64),

@@ -13,31 +13,68 @@ use rdkafka::{
 };
 
 use crate::{
-    measure::{cpu_time, heading, percentile},
+    measure::{cpu_time, grouped, heading, percentile, rounds},
     rig::{Rig, TABLE},
 };
 
-pub const RATES: [u32; 3] = [20, 500, 5_000];
-pub const COLUMNS: &str = "Events/s | p50 | p99 | CPU (cores)";
-pub const SPAN: Duration = Duration::from_secs(8);
+pub const RATES: &[u32] = &[20, 500, 5_000];
+const SPAN: Duration = Duration::from_secs(8);
+
+pub struct Contestant<'a> {
+    pub name: String,
+    pub rates: &'a [u32],
+    pub start: Start<'a>,
+}
+
+/// Starts a relay on the scene, calls back with its process id, and stops it.
+pub type Start<'a> = Box<dyn Fn(&Scene, &mut dyn FnMut(u32)) + 'a>;
 
 pub fn run(rig: &Rig) {
-    heading(&format!("Relay | {COLUMNS}"));
-    Mode::BOTH.into_iter().for_each(|mode| of_walpost(rig, mode));
+    race(rig, &contestants());
 }
 
-pub fn of_walpost(rig: &Rig, mode: Mode) {
-    let scene = rig.scene(TABLE);
-    let relay = scene.relay(&mode.flags());
-    rows(&format!("walpost, {}", mode.flags()[1].replace('-', " ")), &scene, relay.pid(), &RATES);
-    relay.stop();
+pub fn contestants<'a>() -> Vec<Contestant<'a>> {
+    let walpost = |mode: Mode| Contestant {
+        name: format!("walpost, {}", mode.flags()[1].replace('-', " ")),
+        rates: RATES,
+        start: Box::new(move |scene, measure| {
+            let relay = scene.relay(&mode.flags());
+            measure(relay.pid());
+            relay.stop();
+        }),
+    };
+    Mode::BOTH.map(walpost).into()
 }
 
-/// Warms up the path for small batches, in the broker and in process `relay`, and then prints a row for each rate.
-pub fn rows(name: &str, scene: &Scene, relay: u32, rates: &[u32]) {
-    Probe::at(scene, 2_000, 2 * SPAN, relay);
-    for &rate in rates {
-        println!("| {name} | {rate} | {} |", Probe::at(scene, rate, SPAN, relay).cells());
+/// Runs them in turns, each alone, and prints their medians.
+pub fn race(rig: &Rig, contestants: &[Contestant]) {
+    let mut probes: Vec<Vec<(u32, Probe)>> = contestants.iter().map(|_| Vec::new()).collect();
+    for round in 0..rounds() {
+        for (contestant, probes) in contestants.iter().zip(&mut probes) {
+            let scene = rig.scene(TABLE);
+            (contestant.start)(&scene, &mut |relay| {
+                // Warms up the path for small batches, in the broker and in the relay.
+                Probe::at(&scene, 2_000, if round == 0 { 2 * SPAN } else { SPAN / 4 }, relay);
+                probes.extend(
+                    contestant.rates.iter().map(|&rate| (rate, Probe::at(&scene, rate, SPAN, relay))),
+                );
+            });
+        }
+    }
+    heading("Events/s | Relay | p50, ms | p99, ms | CPU (cores)");
+    for rate in RATES {
+        for (contestant, probes) in
+            contestants.iter().zip(&probes).filter(|(contestant, _)| contestant.rates.contains(rate))
+        {
+            let spread = |figure: fn(&Probe) -> f64| {
+                let figures = probes.iter().filter(|(at, _)| at == rate).map(|(_, probe)| figure(probe));
+                [0.5, 0.0, 1.0].map(|share| percentile(figures.clone(), share))
+            };
+            let [p50, p99] = [spread(|probe| probe.p50), spread(|probe| probe.p99)]
+                .map(|[median, low, high]| format!("{median:.1} ({low:.1}-{high:.1})"));
+            let cores = spread(|probe| probe.cores)[0];
+            println!("| {} | {} | {p50} | {p99} | {cores:.2} |", grouped(f64::from(*rate)), contestant.name);
+        }
     }
 }
 
@@ -75,10 +112,6 @@ impl Probe {
         });
         let cores = (cpu_time(relay) - cpu).as_secs_f64() / start.elapsed().as_secs_f64();
         Self { p50: percentile(latencies.clone(), 0.5), p99: percentile(latencies, 0.99), cores }
-    }
-
-    pub fn cells(&self) -> String {
-        format!("{:.1} ms | {:.1} ms | {:.3}", self.p50, self.p99, self.cores)
     }
 }
 

@@ -2,27 +2,32 @@
 
 mod drain;
 mod features;
+mod inbox;
 mod latency;
 mod measure;
 mod moments;
+mod networks;
 mod peers;
 mod plot;
 mod poller;
 mod retained;
 mod rig;
+mod sagas;
 
 use rig::Rig;
 
 type Part = (&'static str, fn(&Rig));
 
 /// All but the last run by default.
-const PARTS: [Part; 7] = [
+const PARTS: [Part; 9] = [
     ("drain", drain::run),
     ("latency", latency::run),
     ("moments", moments::run),
     ("retained", retained::run),
     ("features", features::run),
-    ("networks", features::networks),
+    ("networks", networks::run),
+    ("inbox", inbox::run),
+    ("sagas", sagas::run),
     ("peers", peers::run),
 ];
 

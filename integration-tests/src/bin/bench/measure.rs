@@ -61,6 +61,10 @@ impl Runs {
         Self { events, usages: vec![usage] }
     }
 
+    pub fn of(events: u64, job: impl FnMut() -> Usage) -> Self {
+        Self { events, usages: std::iter::repeat_with(job).take(rounds()).collect() }
+    }
+
     pub fn seconds(&self) -> f64 {
         self.events as f64 / self.rate(0.5)
     }

@@ -3,7 +3,7 @@
 use std::time::{Duration, Instant};
 
 use integration_tests::{
-    Mode, Scene,
+    Scene,
     connect::{Connect, connector},
     eventually,
 };
@@ -12,7 +12,7 @@ use serde_json::{Value, json};
 
 use crate::{
     drain::{self, Contestant, SHAPES},
-    latency::{self, Probe, RATES, SPAN},
+    latency::{self, RATES, Start},
     measure::{Runs, Usage, cpu_time, heading, rounds, timed},
     plot, poller, retained,
     rig::{Backlog, EVENT, Rig, TABLE},
@@ -61,29 +61,30 @@ pub fn run(rig: &Rig) {
     plot::draw(&charts, concat!(env!("CARGO_MANIFEST_DIR"), "/../docs/race.svg"));
     backfills(rig, plain);
 
-    heading(&format!("Relay | {}", latency::COLUMNS));
-    for mode in Mode::BOTH {
-        latency::of_walpost(rig, mode);
-    }
+    latencies(rig, plain, exact);
+}
+
+fn latencies(rig: &Rig, plain: &Connect, exact: &Connect) {
+    let mut contestants = latency::contestants();
     for (name, worker, tuning, rates) in [
-        ("Debezium, tuned for latency, exactly once", exact, for_latency(), &RATES[..]),
-        ("Debezium, tuned for latency", plain, for_latency(), &RATES[..]),
+        ("Debezium, tuned for latency, exactly once", exact, for_latency(), RATES),
+        ("Debezium, tuned for latency", plain, for_latency(), RATES),
         ("Debezium, default", plain, json!({}), &RATES[1..2]),
     ] {
-        let scene = rig.scene(TABLE);
-        worker.create(&scene.name, &connector(&scene, tuning));
-        worker.await_streaming(&scene.name, &scene.db, &scene.name);
-        latency::rows(name, &scene, worker.pid(), rates);
-        worker.delete(&scene.name);
+        let start: Start = Box::new(move |scene, measure| {
+            worker.create(&scene.name, &connector(scene, tuning.clone()));
+            worker.await_streaming(&scene.name, &scene.db, &scene.name);
+            measure(worker.pid());
+            worker.delete(&scene.name);
+        });
+        contestants.push(latency::Contestant { name: name.into(), rates, start });
     }
-    let scene = rig.scene(TABLE);
-    let poller = poller::spawn(&scene);
-    for rate in RATES {
-        println!(
-            "| A poller, every 10 ms | {rate} | {} |",
-            Probe::at(&scene, rate, SPAN, poller.pid()).cells()
-        );
-    }
+    let start: Start = Box::new(|scene, measure| {
+        let poller = poller::spawn(scene);
+        measure(poller.pid());
+    });
+    contestants.push(latency::Contestant { name: "A poller, every 10 ms".into(), rates: RATES, start });
+    latency::race(rig, &contestants);
 }
 
 fn drains(worker: &Connect, backlog: &Backlog, mut tuning: Value) -> Usage {

@@ -28,15 +28,19 @@ pub fn run(rig: &Rig) {
     });
     heading(COLUMNS);
     for ((name, usual), large) in ["Backfill", "Replay", "Verify"].into_iter().zip(usual).zip(large) {
-        row(name, [usual, large]);
+        row(name, [large, usual]);
     }
     println!();
     heading(
         "Clean-up under 10 s of writes | Events/s written | Most rows not yet cleaned up | Clean after the last write",
     );
-    [("delete", "'delete'"), ("mark", "{ mark = 'sent' }")]
-        .into_iter()
-        .for_each(|(name, setting)| keeping_up(rig, name, setting));
+    [
+        ("delete", "'delete'"),
+        ("mark", "{ mark = 'sent' }"),
+        ("delete_after, of 1 s", "{ delete_after = '1s' }"),
+    ]
+    .into_iter()
+    .for_each(|(name, setting)| keeping_up(rig, name, setting));
 }
 
 /// A table whose primary key gives the rows' order.

@@ -1,7 +1,13 @@
-//! Times the coordinator on three-step sagas, before and after a million have ended:
-//! `bench-sagas [SAGAS]`. The participant is a thread that says yes to each command.
+//! Times the coordinator on three-step sagas, before and after a million have ended.
+//! The participant is a thread that says yes to each command.
 
-use std::time::{Duration, Instant};
+use std::{
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering},
+    },
+    time::{Duration, Instant},
+};
 
 use integration_tests::*;
 use rdkafka::{
@@ -11,20 +17,29 @@ use rdkafka::{
 };
 use serde_json::Value;
 
-fn main() {
-    let sagas =
-        std::env::args().nth(1).map_or(30_000, |count| count.parse().expect("usage: bench-sagas [SAGAS]"));
+use crate::{
+    measure::{grouped, heading, percentile, rounds},
+    rig::Rig,
+};
+
+/// They are started at once.
+const SAGAS: u32 = 10_000;
+
+pub fn run(rig: &Rig) {
     let steps = ["a", "b", "c"]
         .map(|name| format!("[[saga.step]]\nname = '{name}'\ntopic = 'steps'\ncompensation = 'steps'\n"));
-    let scene = Scene::on(Postgres::start_with(&["fsync = on"]), Kafka::shared(), "");
+    let scene = Scene::on(Postgres::start_with(&["fsync = on"]), rig.kafka.clone(), "");
     let scene = scene.with_config(&format!("[[saga]]\nname = 'trip'\n{}", steps.concat()));
     let _coordinator = scene.spawn(&["saga"]).says("assigned").says("relaying from slot");
-    let client = scene.kafka.client();
-    std::thread::spawn(move || agree(client));
+    let (client, stop) = (scene.kafka.client(), Arc::new(AtomicBool::new(false)));
+    let participant = std::thread::spawn({
+        let stop = stop.clone();
+        move || agree(client, &stop)
+    });
 
-    round(&scene, sagas);
-    println!("sagas a second, in rounds of {sagas} that are started at once, after one to warm up");
-    println!("at first:                   {:.0?}", [(); 3].map(|()| round(&scene, sagas)));
+    round(&scene);
+    heading("Finished sagas in the tables | Sagas/s (lowest-highest)");
+    row("Few", &scene);
     // Copies of real rows, under ids that come before theirs as older ones would.
     scene.db.run(
         "INSERT INTO walpost.saga_ended
@@ -36,20 +51,28 @@ fn main() {
     let read =
         format!("SELECT confirmed_flush_lsn - '0/0' >= {} FROM pg_replication_slots", scene.db.wal_end());
     eventually("the relay is past that WAL", || scene.db.holds(&read));
-    println!("with a million more ended:  {:.0?}", [(); 3].map(|()| round(&scene, sagas)));
+    row("A million", &scene);
     assert!(scene.db.holds("SELECT bool_and(status = 'done') FROM walpost.saga_status"));
+    stop.store(true, Ordering::Relaxed);
+    participant.join().unwrap();
 }
 
-fn round(scene: &Scene, sagas: u32) -> f64 {
+fn row(name: &str, scene: &Scene) {
+    let rates: Vec<_> = (0..rounds()).map(|_| round(scene)).collect();
+    let [low, median, high] = [0.0, 0.5, 1.0].map(|share| grouped(percentile(rates.clone(), share)));
+    println!("| {name} | {median} ({low}-{high}) |");
+}
+
+fn round(scene: &Scene) -> f64 {
     let start = Instant::now();
-    scene.db.run(&format!("SELECT count(walpost.start_saga('trip', jsonb_build_object('trip', n))) FROM generate_series(1, {sagas}) AS n"));
+    scene.db.run(&format!("SELECT count(walpost.start_saga('trip', jsonb_build_object('trip', n))) FROM generate_series(1, {SAGAS}) AS n"));
     eventually("the sagas have ended", || {
         scene.db.holds("SELECT (SELECT id FROM walpost.saga_open ORDER BY id DESC LIMIT 1) IS NULL")
     });
-    f64::from(sagas) / start.elapsed().as_secs_f64()
+    f64::from(SAGAS) / start.elapsed().as_secs_f64()
 }
 
-fn agree(mut client: ClientConfig) {
+fn agree(mut client: ClientConfig, stop: &AtomicBool) {
     let producer: ThreadedProducer<DefaultProducerContext> = client.create().unwrap();
     client
         .set("group.id", "participant")
@@ -57,7 +80,8 @@ fn agree(mut client: ClientConfig) {
         .set("fetch.queue.backoff.ms", "5");
     let consumer: BaseConsumer = client.create().unwrap();
     consumer.subscribe(&["steps"]).unwrap();
-    for message in consumer.iter().flatten() {
+    while !stop.load(Ordering::Relaxed) {
+        let Some(Ok(message)) = consumer.poll(Duration::from_millis(100)) else { continue };
         // A reply repeats the command's fields, and those that it does not need are ignored.
         let mut reply: Value = serde_json::from_slice(message.payload().unwrap()).unwrap();
         (reply["outcome"], reply["data"]) = ("done".into(), message.offset().into());
