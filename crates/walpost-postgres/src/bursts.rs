@@ -2,7 +2,7 @@
 //!
 //! The walsender makes one `send` for each message. While we do not read, TCP merges them, which
 //! halves its cost. So during a backlog we pause, for as long as the sockets can hold what comes.
-//! All times are the server's, from the messages themselves.
+//! Each message tells when it was sent, by the server's clock, which need not agree with ours.
 
 use std::time::Duration;
 
@@ -15,6 +15,8 @@ use crate::connection::FRAME_HEADER;
 const BEHIND: Duration = Duration::from_millis(50);
 /// More gains nothing, and this is well within what Linux lets a socket hold.
 const BURST_BYTES: f64 = 2_500_000.0;
+/// A message that took this much longer than the quickest has waited in the server's socket.
+const QUEUED_MICROSECONDS: i64 = 2_000;
 const SHORTEST_PAUSE: Duration = Duration::from_millis(1);
 const LONGEST_PAUSE: Duration = Duration::from_millis(40);
 
@@ -24,6 +26,8 @@ pub struct Bursts {
     pause: Duration,
     /// When the last message was sent, in microseconds.
     last_sent: i64,
+    /// The least by which our clock was ahead of a message's, at a dry socket.
+    quickest: i64,
     /// These two are since the last pause.
     bytes: usize,
     longest_stall: Duration,
@@ -35,6 +39,7 @@ impl Bursts {
             behind: false,
             pause: LONGEST_PAUSE / 8,
             last_sent: 0,
+            quickest: i64::MAX,
             bytes: 0,
             longest_stall: Duration::ZERO,
         }
@@ -59,10 +64,18 @@ impl Bursts {
         }
     }
 
-    /// Call it when the socket has run dry.
-    pub fn pause(&mut self) -> Option<Duration> {
+    /// Call it when the socket has run dry, with any steady clock.
+    pub fn pause(&mut self, now: Duration) -> Option<Duration> {
+        let transit = (now.as_micros() as i64).saturating_sub(self.last_sent);
+        // It creeps up, since clocks drift apart.
+        self.quickest = transit.min(self.quickest.saturating_add(1));
+        // Our side can run dry while the server's still holds much, as it does when our window is small.
+        if self.behind && transit.saturating_sub(self.quickest) > QUEUED_MICROSECONDS {
+            return None;
+        }
         let (bytes, stall) = (std::mem::take(&mut self.bytes), std::mem::take(&mut self.longest_stall));
         if !self.behind {
+            self.quickest = i64::MAX;
             return None;
         }
         // A server that stalled within a transaction was waiting for us: the sockets were full.
@@ -79,30 +92,39 @@ mod tests {
     const MESSAGE_BYTES: u64 = 400;
     const MESSAGE_MICROSECONDS: u64 = 5;
 
-    /// The share of the time in which a server with a backlog can send, and the last pause.
-    fn simulate(socket_bytes: u64) -> (f64, Duration) {
-        let (mut bursts, mut now, mut sending) = (Bursts::new(), 0, 0);
+    /// The share of the time in which a server with a backlog can send, and the last pause. One
+    /// read gets at most `window` bytes of the `capacity` that both sockets hold.
+    fn simulate(window: u64, capacity: u64) -> (f64, Duration) {
+        let (mut bursts, mut queue) = (Bursts::new(), std::collections::VecDeque::new());
         bursts.behind = true;
         let mut frame = [0; MESSAGE_BYTES as usize];
         (frame[0], frame[FRAME_HEADER]) = (b'd', b'w');
-        for _ in 0..500 {
-            let pause = bursts.pause().unwrap().as_micros() as u64;
-            let messages = (pause / MESSAGE_MICROSECONDS).min(socket_bytes / MESSAGE_BYTES);
-            for sent in (0..messages).map(|message| now + message * MESSAGE_MICROSECONDS) {
-                frame[FRAME_HEADER + 17..][..8].copy_from_slice(&sent.to_be_bytes());
-                bursts.note(&frame);
+        let (steps, mut sent, mut paused_until) = (600_000, 0, 0);
+        for now in (0..steps).map(|step| step * MESSAGE_MICROSECONDS) {
+            if (queue.len() as u64) < capacity / MESSAGE_BYTES {
+                queue.push_back(now);
+                sent += 1;
             }
-            (now, sending) = (now + pause, sending + messages * MESSAGE_MICROSECONDS);
+            if now >= paused_until {
+                for time in queue.drain(..queue.len().min((window / MESSAGE_BYTES) as usize)) {
+                    frame[FRAME_HEADER + 17..][..8].copy_from_slice(&time.to_be_bytes());
+                    bursts.note(&frame);
+                }
+                let our_clock = Duration::from_secs(7) + Duration::from_micros(now);
+                paused_until = now + bursts.pause(our_clock).unwrap_or_default().as_micros() as u64;
+            }
         }
-        (sending as f64 / now as f64, bursts.pause)
+        (f64::from(sent) / steps as f64, bursts.pause)
     }
 
     #[test]
     fn pauses_fit_what_the_sockets_hold() {
-        for socket_bytes in [128 << 10, 256 << 10, 1 << 20, 8 << 20] {
-            let (share, _) = simulate(socket_bytes);
-            assert!(share > 0.85, "{socket_bytes} bytes: {share}");
+        for (window, capacity) in
+            [(128 << 10, 256 << 10), (128 << 10, 1 << 20), (64 << 10, 4 << 20), (8 << 20, 8 << 20)]
+        {
+            let (share, _) = simulate(window, capacity);
+            assert!(share > 0.85, "{window} of {capacity} bytes: {share}");
         }
-        assert!(simulate(8 << 20).1 > LONGEST_PAUSE / 2);
+        assert!(simulate(64 << 10, 4 << 20).1 > LONGEST_PAUSE / 2);
     }
 }

@@ -31,6 +31,9 @@ use crate::{
 
 /// How much is read ahead while the session is busy, as during a Kafka commit.
 const READ_AHEAD: usize = 8 << 20;
+/// A Unix socket is full within a millisecond, which is finer than the runtime's timers. A pause this
+/// short still spares the server a wake-up call for each message.
+const UNIX_PAUSE: Duration = Duration::from_micros(300);
 const STATUS_EVERY: Duration = Duration::from_secs(1);
 /// A busy walsender can be silent for long, so this is only the last line against a dead connection.
 const SILENCE_LIMIT: Duration = Duration::from_secs(60);
@@ -150,7 +153,7 @@ struct Reader {
 
 impl Reader {
     async fn run(mut self) -> Result<()> {
-        let room = Arc::new(Semaphore::new(READ_AHEAD));
+        let (room, start) = (Arc::new(Semaphore::new(READ_AHEAD)), Instant::now());
         let mut status = interval(STATUS_EVERY);
         status.set_missed_tick_behavior(MissedTickBehavior::Delay);
         let mut pause = std::pin::pin!(sleep(Duration::ZERO));
@@ -178,10 +181,13 @@ impl Reader {
                 dry = self.connection.fill(), if ready == 0 && !paused => {
                     let dry = dry?;
                     (self.heard, ready) = (Instant::now(), self.whole_frames());
-                    // A Unix socket merges nothing.
-                    if dry && ready > 0 && self.connection.over_tcp && let Some(length) = self.bursts.pause() {
-                        paused = true;
-                        pause.as_mut().reset(self.heard + length);
+                    match (dry && ready > 0).then(|| self.bursts.pause(self.heard - start)).flatten() {
+                        Some(length) if self.connection.over_tcp => {
+                            paused = true;
+                            pause.as_mut().reset(self.heard + length);
+                        }
+                        Some(_) => std::thread::sleep(UNIX_PAUSE),
+                        None => {}
                     }
                 }
             }

@@ -113,6 +113,8 @@ fn session(host: &Host, tls: &Tls) -> Result<Ssl> {
     {
         builder.set_ca_file(bundle).map_err(unusable("the system's bundle of CAs"))?;
     }
+    // Each message of the stream is a TLS record, which would otherwise take two system calls.
+    builder.set_read_ahead(true);
     builder.set_min_proto_version(Some(tls.oldest)).map_err(lost)?;
     if let Some(crl) = &tls.crl {
         let store = builder.cert_store_mut();
