@@ -37,7 +37,7 @@ impl Bursts {
     pub fn new() -> Self {
         Self {
             behind: false,
-            pause: LONGEST_PAUSE / 8,
+            pause: LONGEST_PAUSE / 2,
             last_sent: 0,
             quickest: i64::MAX,
             bytes: 0,

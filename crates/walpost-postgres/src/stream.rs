@@ -181,13 +181,14 @@ impl Reader {
                 dry = self.connection.fill(), if ready == 0 && !paused => {
                     let dry = dry?;
                     (self.heard, ready) = (Instant::now(), self.whole_frames());
-                    match (dry && ready > 0).then(|| self.bursts.pause(self.heard - start)).flatten() {
-                        Some(length) if self.connection.over_tcp => {
+                    if dry && ready > 0 && let Some(length) = self.bursts.pause(self.heard - start) {
+                        if let Some(tcp) = self.connection.io.tcp() {
+                            tcp.hush().map_err(lost)?;
                             paused = true;
                             pause.as_mut().reset(self.heard + length);
+                        } else {
+                            std::thread::sleep(UNIX_PAUSE);
                         }
-                        Some(_) => std::thread::sleep(UNIX_PAUSE),
-                        None => {}
                     }
                 }
             }

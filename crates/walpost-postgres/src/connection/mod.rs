@@ -6,6 +6,7 @@ pub(crate) mod errors;
 mod login;
 mod primary;
 mod socket;
+mod transport;
 
 use std::{future::poll_fn, io, pin::pin, task::Poll, time::Duration};
 
@@ -37,9 +38,8 @@ const BINARY: i16 = 1;
 pub(crate) const FRAME_HEADER: usize = 5;
 
 pub struct Connection {
-    pub(crate) io: Box<dyn socket::Io>,
+    pub(crate) io: Box<dyn transport::Io>,
     pub(crate) buffer: BytesMut,
-    pub(crate) over_tcp: bool,
     pub pid: i32,
     /// The pid that came with the login. A pooler makes one up.
     pub(crate) announced_pid: Option<i32>,
@@ -48,8 +48,8 @@ pub struct Connection {
 }
 
 impl Connection {
-    fn new(io: Box<dyn socket::Io>, over_tcp: bool) -> Self {
-        Self { io, buffer: BytesMut::new(), over_tcp, pid: 0, announced_pid: None, warning: None }
+    fn new(io: Box<dyn transport::Io>) -> Self {
+        Self { io, buffer: BytesMut::new(), pid: 0, announced_pid: None, warning: None }
     }
 
     /// Runs quick statements and returns the cells of the last row that they give.

@@ -114,7 +114,7 @@ async fn open(postgres: &Postgres, host: &Host, replication: bool) -> Result<(Co
     let info = &postgres.info;
     let attempt = async |try_tls| {
         let socket = socket::open(host, &info.tls, try_tls).await?;
-        let mut connection = Connection::new(socket.io, !host.is_unix());
+        let mut connection = Connection::new(socket.io);
         connection.log_in(info, host, socket.certificate_hash, replication).await.map(|()| connection)
     };
     let opened = async {

@@ -18,7 +18,7 @@ use pgwire_replication::protocol::framing::write_ssl_request;
 use secrecy::ExposeSecret;
 use socket2::{SockRef, TcpKeepalive};
 use tokio::{
-    io::{AsyncRead, AsyncReadExt, AsyncWrite},
+    io::AsyncReadExt,
     net::{TcpStream, UnixStream},
 };
 use tokio_openssl::SslStream;
@@ -27,6 +27,7 @@ use walpost_core::{Error, Result};
 use super::{
     conninfo::{Host, SslMode, Tls},
     errors::lost,
+    transport::{Io, Tcp},
 };
 
 /// Where systems keep their CAs, which an OpenSSL that is built in does not know.
@@ -36,9 +37,6 @@ const SYSTEM_BUNDLES: [&str; 4] = [
     "/etc/ssl/ca-bundle.pem",
     "/etc/ssl/cert.pem",
 ];
-
-pub trait Io: AsyncRead + AsyncWrite + Unpin + Send + Sync {}
-impl<T: AsyncRead + AsyncWrite + Unpin + Send + Sync> Io for T {}
 
 pub struct Socket {
     pub io: Box<dyn Io>,
@@ -52,7 +50,7 @@ pub async fn open(host: &Host, tls: &Tls, try_tls: bool) -> Result<Socket> {
         let path = Path::new(&host.name).join(format!(".s.PGSQL.{}", host.port));
         return plain(Box::new(UnixStream::connect(path).await.map_err(lost)?));
     }
-    let mut tcp = connect(host).await.map_err(lost)?;
+    let mut tcp = Tcp::new(connect(host).await.map_err(lost)?);
     if !try_tls {
         return plain(Box::new(tcp));
     }
@@ -75,7 +73,7 @@ async fn connect(host: &Host) -> io::Result<TcpStream> {
     Ok(tcp)
 }
 
-async fn handshake(tcp: TcpStream, host: &Host, tls: &Tls) -> Result<Socket> {
+async fn handshake(tcp: Tcp, host: &Host, tls: &Tls) -> Result<Socket> {
     let ssl = session(host, tls)?;
     let verifies = ssl.verify_mode() != SslVerifyMode::NONE;
     let mut stream = SslStream::new(ssl, tcp).map_err(lost)?;
