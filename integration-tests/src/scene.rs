@@ -29,6 +29,14 @@ impl Scene {
         Self::on(Postgres::shared(), Kafka::shared(), ddl)
     }
 
+    /// As [`Self::new`], but never on PostgreSQL 14, where walpost refuses a partitioned outbox.
+    pub fn partitioned(ddl: &str) -> Self {
+        match Postgres::shared().major() {
+            14 => Self::on(Postgres::init(Some(18), &[]).started(), Kafka::shared(), ddl),
+            _ => Self::new(ddl),
+        }
+    }
+
     pub fn on(postgres: Arc<Postgres>, kafka: Arc<Kafka>, ddl: &str) -> Self {
         Self::with_database(postgres, kafka, "", ddl)
     }

@@ -116,6 +116,11 @@ impl Table {
                 "{name} has tables that inherit from it, whose rows a publication would miss"
             ))
             .help("use declarative partitioning, or give each child its own [[outbox]]"),
+            // Its pgoutput keeps "not published" for a table that was written before it was attached.
+            Self { partitioned: true, .. } if primary.server.major() < 15 => Error::config(format!(
+                "{name} is partitioned, and PostgreSQL 14 can leave an attached partition's rows out of the stream without a sign"
+            ))
+            .help("upgrade to PostgreSQL 15 or later, or use a table without partitions"),
             Self { kind: 'r' | 'p', .. } => return Ok(table),
             _ => Error::config(format!("{name} is not a table"))
                 .help("name the table that the application inserts into"),

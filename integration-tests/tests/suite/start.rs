@@ -80,7 +80,7 @@ fn a_slot_is_adopted_only_once_its_reader_has_gone() {
 
 #[test]
 fn a_partitioned_outbox_is_read_through_its_root() {
-    let scene = Scene::new(&format!(
+    let scene = Scene::partitioned(&format!(
         "{OUTBOX} PARTITION BY RANGE (id); CREATE TABLE early PARTITION OF outbox FOR VALUES FROM (0) TO (2)"
     ));
     let relay = scene.relay(&[]);
@@ -97,8 +97,16 @@ fn a_partitioned_outbox_is_read_through_its_root() {
 }
 
 #[test]
+fn a_partitioned_outbox_is_refused_on_postgresql_14() {
+    let ddl = format!("{OUTBOX} PARTITION BY RANGE (id)");
+    let scene = Scene::on(Postgres::init(Some(14), &[]).started(), Kafka::shared(), &ddl);
+    scene.walpost(&["run"]).exits(2).saying("upgrade to PostgreSQL 15");
+    scene.walpost(&["check"]).exits(1).saying("upgrade to PostgreSQL 15");
+}
+
+#[test]
 fn what_would_miss_rows_is_refused_at_start() {
-    let scene = Scene::new(&format!(
+    let scene = Scene::partitioned(&format!(
         "{OUTBOX} PARTITION BY RANGE (id); CREATE TABLE part PARTITION OF outbox DEFAULT;
         CREATE UNLOGGED TABLE fleeting (LIKE outbox); CREATE TABLE parent (LIKE outbox); CREATE TABLE child () INHERITS (parent);
         CREATE VIEW shown AS TABLE outbox; CREATE PUBLICATION leaves FOR TABLE outbox;

@@ -204,7 +204,8 @@ fn check(number: &str) {
     let mut case: Value = serde_json::from_slice(&fs::read(file.path()).unwrap()).unwrap();
     let mut expected = case["records"].as_array().unwrap().clone();
     let stop = better(number, &mut expected);
-    let mut scene = Scene::new(case["setup_sql"].as_str().unwrap());
+    let ddl = case["setup_sql"].as_str().unwrap();
+    let mut scene = if ddl.contains("PARTITION BY") { Scene::partitioned(ddl) } else { Scene::new(ddl) };
 
     // The cases share a broker, so each puts its name before its topics. One partition keeps all in order.
     let (own, partitions) = (format!("{}.", scene.name), if number == "26" { 3 } else { 1 });
