@@ -103,11 +103,14 @@ impl Postgres {
             .unwrap()
             .to_owned();
         let send = |pid: &str| kill(Pid::from_raw(pid.parse().unwrap()), signal).ok();
-        send(&pid);
-        for child in
-            fs::read_to_string(format!("/proc/{pid}/task/{pid}/children")).unwrap().split_whitespace()
-        {
-            send(child);
+        // The list of children is whole only while their parent is stopped, so it is the last to wake.
+        if signal != Signal::SIGCONT {
+            send(&pid);
+        }
+        let children = fs::read_to_string(format!("/proc/{pid}/task/{pid}/children")).unwrap();
+        children.split_whitespace().for_each(|child| _ = send(child));
+        if signal == Signal::SIGCONT {
+            send(&pid);
         }
     }
 

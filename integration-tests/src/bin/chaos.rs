@@ -80,6 +80,21 @@ fn main() {
     println!("{injected:?}\n{} passed, 0 failed", seeds.len());
 }
 
+/// Tells a relay that has stalled from writers that have.
+impl Drop for Run {
+    fn drop(&mut self) {
+        if thread::panicking() {
+            let sql = "SELECT pg_current_wal_lsn() - confirmed_flush_lsn,
+                (SELECT max(now() - state_change) FROM pg_stat_activity WHERE state = 'active' AND backend_type = 'client backend')
+                FROM pg_replication_slots";
+            eprintln!(
+                "the slot's lag in bytes, and the longest statement: {:?}",
+                self.scene.db.try_rows(sql)
+            );
+        }
+    }
+}
+
 impl Run {
     fn start(kafka: Arc<Kafka>, mode: Mode, seed: u64) -> Self {
         let mut scene = Scene::on(Postgres::start_with(&[]), kafka, OUTBOX).begun();
