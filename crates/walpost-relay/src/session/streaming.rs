@@ -93,7 +93,6 @@ pub(super) async fn run(session: Session<'_>, orders: &Orders) -> Result<End> {
         timing: Timing::default(),
         stored: Confirmable::default(),
         cleaned,
-        confirmed: Lsn::default(),
         sweep,
     };
     if let ControlFlow::Break(Exit::Stopped(alarm)) = relay.examine()? {
@@ -145,7 +144,6 @@ struct Loop<'a, 'k> {
 
     stored: Confirmable,
     cleaned: watch::Receiver<Confirmable>,
-    confirmed: Lsn,
     sweep: watch::Receiver<sweep::Report>,
 }
 
@@ -309,11 +307,7 @@ impl Loop<'_, '_> {
         if self.post.courier.is_delivered() {
             self.timing.delivered(self.meters);
         }
-        let safe = self.cleaned.borrow_and_update().at_most(self.checked);
-        if safe.lsn() > self.confirmed {
-            self.stream.confirm(safe);
-            self.confirmed = safe.lsn();
-        }
+        self.stream.confirm(self.cleaned.borrow_and_update().at_most(self.checked));
     }
 
     /// Holds the latest look at the server against the checkpoint.
