@@ -28,7 +28,7 @@ pub async fn ensure_topic(cluster: &Cluster) -> Result<bool> {
     cluster.ensure_own(&cluster.kafka.name.dead_letter_topic(), &forever).await
 }
 
-/// The letters read so far, each once and oldest first.
+/// The topic's letters, each once and oldest first.
 #[derive(Debug, Default)]
 pub struct Shelf {
     pub letters: Vec<Shelved>,
@@ -36,19 +36,16 @@ pub struct Shelf {
     /// Where the latest copy of each letter began.
     starts: HashMap<String, i64>,
     unreadable: Option<i64>,
-    read: i64,
 }
 
 impl Shelf {
-    /// Reads what has come since the last time.
-    pub async fn read(mut self, cluster: &Cluster) -> Result<Self> {
+    pub async fn read(cluster: &Cluster) -> Result<Self> {
         let topic = cluster.kafka.name.dead_letter_topic();
         if cluster.partitions(&topic).await?.is_none() {
-            return Ok(self);
+            return Ok(Self::default());
         }
-        let mut offsets = cluster.extent(&topic, 0).await?;
-        offsets.start = offsets.start.max(std::mem::replace(&mut self.read, offsets.end));
-        let shelf = cluster.fold(&topic, vec![Stretch { partition: 0, offsets }], self, Self::add).await?;
+        let stretch = vec![Stretch { partition: 0, offsets: cluster.extent(&topic, 0).await? }];
+        let shelf = cluster.fold(&topic, stretch, Self::default(), Self::add).await?;
         match shelf.unreadable {
             Some(offset) => Err(Error::halt(format!(
                 "offset {offset} of {topic} holds a letter that this release cannot read"

@@ -75,7 +75,7 @@ impl Status {
         self.problems.extend(alarms.iter().flatten().map(ToString::to_string));
         self.checkpoint_written_at = latest.written_at.and_then(|at| Timestamp::from_millisecond(at).ok());
         self.checkpoint = latest.stored.and_then(Result::ok);
-        let shelf = timeout(Duration::from_secs(10), Shelf::default().read(&cluster)).await;
+        let shelf = timeout(Duration::from_secs(10), Shelf::read(&cluster)).await;
         self.dead_letters = Some(
             shelf
                 .map_err(|_| Error::transient("the dead letters could not be counted in time"))??

@@ -71,7 +71,7 @@ async fn teardown(desk: &mut Desk, execute: bool, lessons: &mut Lessons) -> Resu
     }
     let (letters, checkpoint) = (name.dead_letter_topic(), name.checkpoint_topic());
     if cluster.partitions(&letters).await?.is_some() {
-        let open = Shelf::default().read(cluster).await?.open().count();
+        let open = Shelf::read(cluster).await?.open().count();
         if plan.note(made.dead_letter_topic, format!("topic {letters}, with {open} dead letters")) {
             cluster.delete(&letters).await?;
         }

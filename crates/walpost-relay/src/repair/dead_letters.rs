@@ -49,13 +49,13 @@ pub struct Redriven {
 impl Relay {
     /// The letters that have not been redriven, oldest first.
     pub async fn dead_letters(&self) -> Result<Vec<Letter>> {
-        let shelf = Shelf::default().read(&Cluster::connect(&(self.kafka)()?).await?).await?;
+        let shelf = Shelf::read(&Cluster::connect(&(self.kafka)()?).await?).await?;
         Ok(shelf.open().map(|shelved| shelved.letter.clone()).collect())
     }
 
     pub async fn dead_letter(&self, id: &str) -> Result<ShownLetter> {
         let cluster = Cluster::connect(&(self.kafka)()?).await?;
-        let shelf = Shelf::default().read(&cluster).await?;
+        let shelf = Shelf::read(&cluster).await?;
         let shelved = shelf.find(id)?;
         let body = letters::bodies(&cluster, &[shelved]).await?.remove(0);
         let columns = body.columns.into_iter().map(|column| column.name).zip(body.cells).collect();
@@ -86,7 +86,7 @@ impl Relay {
         let bench = Workbench::open_to_deliver(self).await?;
         let mut post =
             Post::late(Courier::beside(&bench.cluster, "redrive", lessons).await?, "redrive", topic);
-        let shelf = Shelf::default().read(&bench.cluster).await?;
+        let shelf = Shelf::read(&bench.cluster).await?;
         let named = ids
             .iter()
             .map(|id| shelf.find(id).map(|shelved| &shelved.letter.id))

@@ -99,7 +99,7 @@ pub struct SetAside {
 
 impl SetAside {
     pub async fn read(cluster: &Cluster) -> Result<Self> {
-        let shelf = Shelf::default().read(cluster).await?;
+        let shelf = Shelf::read(cluster).await?;
         let rows =
             shelf.open().map(|shelved| (shelved.letter.outbox.clone(), shelved.letter.row.clone())).collect();
         Ok(Self { rows })
