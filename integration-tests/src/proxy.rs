@@ -14,6 +14,9 @@ use std::{
 
 use crate::free_port;
 
+/// PostgreSQL's ReadyForQuery in a transaction that has failed.
+const READY_AFTER_FAILURE: &[u8] = b"Z\0\0\0\x05E";
+
 /// Sees each piece that a client sends, with the connection's number, and may change it.
 type Tap = Box<dyn FnMut(usize, &mut [u8]) -> Flow + Send>;
 
@@ -43,6 +46,8 @@ struct State {
     connections: Vec<Option<[TcpStream; 2]>>,
     /// Each piece is held this long, in each direction.
     latency: Duration,
+    /// [`READY_AFTER_FAILURE`] is held this much longer.
+    ready_latency: Duration,
     tap: Option<Tap>,
     delayed: Vec<(TcpStream, Vec<u8>)>,
 }
@@ -84,6 +89,12 @@ impl Proxy {
 
     pub fn delay(&self, each_way: Duration) {
         self.shared.change(|state| state.latency = each_way);
+    }
+
+    /// When a statement fails inside a transaction, PostgreSQL's error passes at once, and the
+    /// ReadyForQuery that follows it comes `late`.
+    pub fn hold_ready_for_query(&self, late: Duration) {
+        self.shared.change(|state| state.ready_latency = late);
     }
 
     pub fn cut(&self) {
@@ -169,8 +180,14 @@ impl Shared {
                 return state.delayed.push((to, piece.to_vec()));
             }
             let due = Instant::now() + state.latency;
+            let parts = match piece.strip_suffix(READY_AFTER_FAILURE) {
+                Some(before) if !upstream => {
+                    vec![(due, before.to_vec()), (due + state.ready_latency, READY_AFTER_FAILURE.to_vec())]
+                }
+                _ => vec![(due, piece.to_vec())],
+            };
             drop(state);
-            if length == 0 || link.send((due, piece.to_vec())).is_err() {
+            if length == 0 || parts.into_iter().any(|part| link.send(part).is_err()) {
                 drop(link);
                 delivering.join().ok();
                 to.shutdown(Shutdown::Both).ok();

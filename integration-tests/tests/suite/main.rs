@@ -2,6 +2,7 @@
 
 mod bad_events;
 mod brokers;
+mod changes;
 mod debezium;
 mod delivery;
 mod examples;

@@ -45,11 +45,14 @@ pub struct Connection {
     pub(crate) announced_pid: Option<i32>,
     /// The last warning from the server.
     pub(crate) warning: Option<Error>,
+    /// A statement's error, until the server is ready again. It is kept here, and not in the future
+    /// that read it, because that future may be cancelled in between.
+    failure: Option<Error>,
 }
 
 impl Connection {
     fn new(io: Box<dyn transport::Io>) -> Self {
-        Self { io, buffer: BytesMut::new(), pid: 0, announced_pid: None, warning: None }
+        Self { io, buffer: BytesMut::new(), pid: 0, announced_pid: None, warning: None, failure: None }
     }
 
     /// Runs quick statements and returns the cells of the last row that they give.
@@ -137,8 +140,8 @@ impl Connection {
     }
 
     /// The next row's bytes, with its cells in `spans`; `None` when the server is ready again.
+    /// It may be cancelled.
     pub async fn next_row(&mut self, spans: &mut Spans) -> Result<Option<Bytes>> {
-        let mut failure = None;
         loop {
             match self.frame().await {
                 Ok((b'D', payload)) => {
@@ -146,12 +149,12 @@ impl Connection {
                         .map(|()| Some(payload))
                         .ok_or_else(|| lost("a row is malformed"));
                 }
-                Ok((b'E', payload)) => failure = Some(from_server(&payload)),
+                Ok((b'E', payload)) => self.failure = Some(from_server(&payload)),
                 Ok((b'K', mut payload)) => self.announced_pid = payload.try_get_i32().ok(),
                 Ok((b'N', payload)) => self.warning = Some(from_server(&payload)),
-                Ok((b'Z', _)) => return failure.map_or(Ok(None), Err),
+                Ok((b'Z', _)) => return self.failure.take().map_or(Ok(None), Err),
                 Ok(_) => {}
-                Err(error) => return Err(failure.unwrap_or(error)),
+                Err(error) => return Err(self.failure.take().unwrap_or(error)),
             }
         }
     }
