@@ -12,6 +12,9 @@ use crate::{
 
 pub const VERSION: u32 = 1;
 
+/// A record of the checkpoint topic: its key, and its value or a tombstone.
+pub type StateRecord = (String, Option<Vec<u8>>);
+
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Checkpoint {
     version: u32,

@@ -27,6 +27,9 @@ pub struct Error {
     pub help: Option<String>,
     #[serde(skip)]
     pub origin: Option<Box<Origin>>,
+    /// The failed attempt has learned something, so the next needs no pause and no warning.
+    #[serde(skip)]
+    pub retry_at_once: bool,
 }
 
 /// Identifies an error that PostgreSQL raised, whose text may be in any language.
@@ -38,7 +41,14 @@ pub struct Origin {
 
 impl Error {
     pub fn new(kind: ErrorKind, message: impl Into<String>) -> Self {
-        Self { kind, message: message.into(), details: Vec::new(), help: None, origin: None }
+        Self {
+            kind,
+            message: message.into(),
+            details: Vec::new(),
+            help: None,
+            origin: None,
+            retry_at_once: false,
+        }
     }
 
     pub fn transient(message: impl Into<String>) -> Self {
@@ -60,6 +70,12 @@ impl Error {
 
     pub fn help(mut self, help: impl Into<String>) -> Self {
         self.help = Some(help.into());
+        self
+    }
+
+    /// Sets [`Self::retry_at_once`], which matters only for a transient error.
+    pub fn at_once(mut self) -> Self {
+        self.retry_at_once = true;
         self
     }
 

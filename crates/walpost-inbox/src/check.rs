@@ -3,7 +3,7 @@
 use walpost_core::{Error, Result};
 use walpost_kafka::Cluster;
 use walpost_postgres::Primary;
-use walpost_relay::operate::Checklist;
+use walpost_runtime::Checklist;
 
 use crate::{
     Handler, Inbox,

@@ -23,19 +23,18 @@ use tokio_util::sync::CancellationToken;
 use walpost_core::Result;
 use walpost_kafka::Kafka;
 use walpost_postgres::Postgres;
-use walpost_relay::{Dial, Relay, Until};
+use walpost_runtime::{Reload, Until};
 pub use watch::{Part, Watch};
 
 pub struct Inbox {
-    postgres: Dial<Postgres>,
-    kafka: Dial<Kafka>,
+    postgres: Reload<Postgres>,
+    kafka: Reload<Kafka>,
     settings: Settings,
 }
 
 impl Inbox {
-    /// On the servers of `relay`.
-    pub fn beside(relay: &Relay, settings: Settings) -> Self {
-        Self { postgres: relay.postgres.clone(), kafka: relay.kafka.clone(), settings }
+    pub fn new(postgres: Reload<Postgres>, kafka: Reload<Kafka>, settings: Settings) -> Self {
+        Self { postgres, kafka, settings }
     }
 
     /// Consumes until `stop` is cancelled or, with [`Until::Drained`], until it has caught up.

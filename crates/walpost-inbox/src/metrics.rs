@@ -1,7 +1,7 @@
 //! What the inboxes count, by group.
 
 use prometheus_client::metrics::{counter::Counter, family::Family, gauge::Gauge};
-use walpost_relay::{Monitor, monitor::Unit};
+use walpost_runtime::{Monitor, monitor::Unit};
 
 type ByGroup<Metric> = Family<[(&'static str, String); 1], Metric>;
 

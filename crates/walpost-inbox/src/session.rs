@@ -14,7 +14,7 @@ use tracing::{info, warn};
 use walpost_core::{Error, Result};
 use walpost_kafka::Cluster;
 use walpost_postgres::{Connection, Primary};
-use walpost_relay::Until;
+use walpost_runtime::Until;
 
 use crate::{
     Handler, Inbox, Part, Settings,

@@ -7,7 +7,7 @@ use std::{
 
 use tokio_util::sync::CancellationToken;
 use walpost_core::Result;
-use walpost_relay::{Monitor, monitor::Role};
+use walpost_runtime::{Monitor, monitor::Role};
 
 use crate::metrics::Metrics;
 
@@ -59,8 +59,7 @@ impl Part<'_> {
         mut attempt: impl AsyncFnMut() -> Result<()>,
     ) -> Result<()> {
         let Watch { monitor, stays_up, progressed, .. } = self.watch;
-        let watched =
-            async |_: &mut _| attempt().await.inspect_err(|_| progressed.borrow_mut()[self.place] = None);
+        let watched = async || attempt().await.inspect_err(|_| progressed.borrow_mut()[self.place] = None);
         monitor.supervise(stop, *stays_up, watched).await
     }
 }

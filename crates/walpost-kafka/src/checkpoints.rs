@@ -1,13 +1,17 @@
-//! Reads the checkpoint topic. Only the [`Courier`](crate::Courier) writes it.
+//! Reads the checkpoint topic. Only the [`Sink`](crate::Sink) writes it.
 
 use std::ops::Range;
 
 use rdkafka::Message;
-use walpost_core::{Result, checkpoint::Checkpoint, guards::Stored};
+use walpost_core::{
+    Result,
+    checkpoint::{Checkpoint, StateRecord},
+    guards::Stored,
+};
 
-use crate::{Cluster, reader::Stretch};
+use crate::{Cluster, reader::OffsetRange};
 
-pub(crate) const CHECKPOINT_KEY: &[u8] = b"checkpoint";
+const CHECKPOINT_KEY: &str = "checkpoint";
 /// A new leader writes a record with this key, to learn where the topic truly ends.
 pub(crate) const FENCE_KEY: &[u8] = b"fence";
 
@@ -18,6 +22,11 @@ pub struct Latest {
     pub offset: i64,
     /// When it was written, in milliseconds since 1970.
     pub written_at: Option<i64>,
+}
+
+/// The records that store `checkpoint`, or that erase the stored one.
+pub fn records(checkpoint: Option<&Checkpoint>) -> Vec<StateRecord> {
+    vec![(CHECKPOINT_KEY.to_owned(), checkpoint.map(Checkpoint::encode))]
 }
 
 /// Creates the topic unless it was made in advance, and says whether it did.
@@ -49,8 +58,8 @@ async fn last_in(cluster: &Cluster, mut offsets: Range<i64>) -> Result<Latest> {
     let mut window = 32;
     while !offsets.is_empty() {
         let start = offsets.start.max(offsets.end - window);
-        let stretch = vec![Stretch { partition: 0, offsets: start..offsets.end }];
-        let found = cluster.fold(&topic, stretch, None, |last, message| {
+        let range = vec![OffsetRange { partition: 0, offsets: start..offsets.end }];
+        let found = cluster.fold(&topic, range, None, |last, message| {
             if message.key() != Some(FENCE_KEY) {
                 let (offset, written_at) = (message.offset(), message.timestamp().to_millis());
                 *last =

@@ -1,7 +1,8 @@
-//! Looks up, creates and deletes topics.
+//! Looks up, creates, reads and deletes topics.
 
 use std::{
     collections::BTreeMap,
+    ops::{ControlFlow, Range},
     sync::Arc,
     time::{Duration, Instant},
 };
@@ -18,17 +19,19 @@ use tracing::info;
 use walpost_core::{Error, Result};
 
 use crate::{
-    Context, Detached, Kafka, NewTopics, blocking, config::misconfigured, context::ACL_HELP, reader::Reader,
+    Context, Detached, Kafka, NewTopics,
+    blocking::{REQUEST_TIMEOUT, blocking},
+    config::misconfigured,
+    context::ACL_HELP,
+    reader::{BorrowedMessage, OffsetRange, RangeReader, watermarks},
 };
 
-/// How long one request to a broker may take.
-pub(crate) const PATIENCE: Duration = Duration::from_secs(10);
-
+/// The clients for all that is not sending.
 #[derive(Clone)]
 pub struct Cluster {
     pub kafka: Kafka,
     pub(crate) admin: Arc<Detached<AdminClient<Context>>>,
-    pub(crate) reader: Reader,
+    pub(crate) reader: RangeReader,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -61,7 +64,7 @@ impl Cluster {
         let admin =
             kafka.client(&[("isolation.level", "read_uncommitted")]).create_with_context(Context::new(kafka));
         let admin = Arc::new(Detached::new(admin.map_err(misconfigured)?));
-        let cluster = Self { kafka: kafka.clone(), admin, reader: Reader::new(kafka)? };
+        let cluster = Self { kafka: kafka.clone(), admin, reader: RangeReader::new(kafka)? };
         let answer = cluster.topic(&kafka.name.checkpoint_topic()).await;
         answer.map_err(|error| cluster.reader.consumer().context().refusal().unwrap_or(error))?;
         Ok(cluster)
@@ -79,8 +82,8 @@ impl Cluster {
                     Ok(topic) => return Ok(topic),
                     Err(error) => error,
                 };
-                reader.hear();
-                if start.elapsed() + wait > PATIENCE / 2 || consumer.context().refusal().is_some() {
+                reader.poll_errors();
+                if start.elapsed() + wait > REQUEST_TIMEOUT / 2 || consumer.context().refusal().is_some() {
                     return Err(consumer.context().failed(format!("reach Kafka at {brokers}"), &error));
                 }
                 wait *= 2;
@@ -151,7 +154,7 @@ impl Cluster {
             Some(Err((_, code))) => return Err(context.explain(doing, Some(code), code)),
         };
         let start = Instant::now();
-        while self.partitions(name).await?.is_none() && start.elapsed() < PATIENCE {
+        while self.partitions(name).await?.is_none() && start.elapsed() < REQUEST_TIMEOUT {
             sleep(Duration::from_millis(10)).await;
         }
         if created {
@@ -185,14 +188,47 @@ impl Cluster {
     }
 
     /// The offsets that a partition holds, those of open transactions included.
-    pub async fn extent(&self, topic: &str, partition: i32) -> Result<std::ops::Range<i64>> {
+    pub async fn extent(&self, topic: &str, partition: i32) -> Result<Range<i64>> {
         let (admin, topic) = (self.admin.clone(), topic.to_owned());
-        blocking(move || crate::reader::watermarks(admin.inner(), &topic, partition)).await
+        blocking(move || watermarks(admin.inner(), &topic, partition)).await
+    }
+
+    /// Folds the records of `ranges` into `state`, off the runtime's thread.
+    pub async fn fold<State: Send + 'static>(
+        &self,
+        topic: &str,
+        ranges: Vec<OffsetRange>,
+        state: State,
+        mut each: impl FnMut(&mut State, &BorrowedMessage) + Send + 'static,
+    ) -> Result<State> {
+        self.fold_until(topic, ranges, state, move |state, message| {
+            each(state, message);
+            ControlFlow::Continue(())
+        })
+        .await
+    }
+
+    pub(crate) async fn fold_until<State: Send + 'static>(
+        &self,
+        topic: &str,
+        ranges: Vec<OffsetRange>,
+        mut state: State,
+        mut each: impl FnMut(&mut State, &BorrowedMessage) -> ControlFlow<()> + Send + 'static,
+    ) -> Result<State> {
+        let (reader, topic) = (self.reader.clone(), topic.to_owned());
+        blocking(move || reader.read(&topic, ranges, |message| each(&mut state, message)).map(|()| state))
+            .await
+    }
+
+    /// The offsets of a partition that lie before its first open transaction.
+    pub(crate) async fn stable_extent(&self, topic: &str, partition: i32) -> Result<Range<i64>> {
+        let (reader, topic) = (self.reader.clone(), topic.to_owned());
+        blocking(move || watermarks(reader.consumer().client(), &topic, partition)).await
     }
 }
 
 fn options() -> AdminOptions {
-    AdminOptions::new().request_timeout(Some(PATIENCE)).operation_timeout(Some(PATIENCE))
+    AdminOptions::new().request_timeout(Some(REQUEST_TIMEOUT)).operation_timeout(Some(REQUEST_TIMEOUT))
 }
 
 pub(crate) fn look_up(client: &Client<impl ClientContext>, name: &str, wait: Duration) -> KafkaResult<Topic> {

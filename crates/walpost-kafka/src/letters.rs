@@ -11,11 +11,12 @@ use walpost_core::{
 
 use crate::{
     Cluster,
-    reader::{BorrowedMessage, Stretch, header},
+    reader::{BorrowedMessage, OffsetRange, header},
 };
 
+/// A dead letter, as its topic has it.
 #[derive(Clone, Debug)]
-pub struct Shelved {
+pub struct StoredLetter {
     pub letter: Letter,
     pub redriven: bool,
     /// Where its first whole copy lies.
@@ -30,41 +31,40 @@ pub async fn ensure_topic(cluster: &Cluster) -> Result<bool> {
 
 /// The topic's letters, each once and oldest first.
 #[derive(Debug, Default)]
-pub struct Shelf {
-    pub letters: Vec<Shelved>,
+pub struct DeadLetters {
+    pub letters: Vec<StoredLetter>,
     places: HashMap<String, usize>,
     /// Where the latest copy of each letter began.
     starts: HashMap<String, i64>,
     unreadable: Option<i64>,
 }
 
-impl Shelf {
+impl DeadLetters {
     pub async fn read(cluster: &Cluster) -> Result<Self> {
         let topic = cluster.kafka.name.dead_letter_topic();
         if cluster.partitions(&topic).await?.is_none() {
             return Ok(Self::default());
         }
-        let stretch = vec![Stretch { partition: 0, offsets: cluster.extent(&topic, 0).await? }];
-        let shelf = cluster.fold(&topic, stretch, Self::default(), Self::add).await?;
-        match shelf.unreadable {
+        let range = vec![OffsetRange { partition: 0, offsets: cluster.extent(&topic, 0).await? }];
+        let letters = cluster.fold(&topic, range, Self::default(), Self::add).await?;
+        match letters.unreadable {
             Some(offset) => Err(Error::halt(format!(
                 "offset {offset} of {topic} holds a letter that this release cannot read"
             ))
             .help("run the release that wrote it, or a later one")),
-            None => Ok(shelf),
+            None => Ok(letters),
         }
     }
 
     /// The letters that have not been redriven.
-    pub fn open(&self) -> impl Iterator<Item = &Shelved> {
-        self.letters.iter().filter(|shelved| !shelved.redriven)
+    pub fn open(&self) -> impl Iterator<Item = &StoredLetter> {
+        self.letters.iter().filter(|stored| !stored.redriven)
     }
 
     /// By its id, or by its event's name or key.
-    pub fn find(&self, id: &str) -> Result<&Shelved> {
-        let by_event = |shelved: &&Shelved| {
-            shelved.letter.event == id
-                || shelved.letter.event.split_once('=').is_some_and(|(_, key)| key == id)
+    pub fn find(&self, id: &str) -> Result<&StoredLetter> {
+        let by_event = |stored: &&StoredLetter| {
+            stored.letter.event == id || stored.letter.event.split_once('=').is_some_and(|(_, key)| key == id)
         };
         let found = self
             .places
@@ -89,7 +89,10 @@ impl Shelf {
         let letter = match letter_in(message) {
             None => return,
             Some(Ok(letter)) if letter.version == letter::VERSION => letter,
-            Some(_) => return self.unreadable = Some(message.offset()),
+            Some(_) => {
+                self.unreadable = Some(message.offset());
+                return;
+            }
         };
         if letter.part == 0 {
             self.starts.insert(letter.id.clone(), message.offset());
@@ -101,31 +104,31 @@ impl Shelf {
         };
         if !self.places.contains_key(&letter.id) {
             self.places.insert(letter.id.clone(), self.letters.len());
-            self.letters.push(Shelved { letter, redriven: false, offsets: start..message.offset() + 1 });
+            self.letters.push(StoredLetter { letter, redriven: false, offsets: start..message.offset() + 1 });
         }
     }
 }
 
 /// Reads the bodies of letters that lie close together.
-pub async fn bodies(cluster: &Cluster, letters: &[&Shelved]) -> Result<Vec<Body>> {
+pub async fn bodies(cluster: &Cluster, letters: &[&StoredLetter]) -> Result<Vec<Body>> {
     let span = letters
         .iter()
-        .map(|shelved| shelved.offsets.clone())
+        .map(|stored| stored.offsets.clone())
         .reduce(|a, b| a.start.min(b.start)..a.end.max(b.end));
-    let stretch = vec![Stretch { partition: 0, offsets: span.unwrap_or_default() }];
+    let range = vec![OffsetRange { partition: 0, offsets: span.unwrap_or_default() }];
     let wanted: HashMap<_, Vec<u8>> =
-        letters.iter().map(|shelved| (shelved.letter.id.clone(), Vec::new())).collect();
+        letters.iter().map(|stored| (stored.letter.id.clone(), Vec::new())).collect();
     let offsets: HashMap<_, _> =
-        letters.iter().map(|shelved| (shelved.letter.id.clone(), shelved.offsets.clone())).collect();
+        letters.iter().map(|stored| (stored.letter.id.clone(), stored.offsets.clone())).collect();
     let topic = cluster.kafka.name.dead_letter_topic();
-    let found = cluster.fold(&topic, stretch, wanted, move |found, message| {
+    let found = cluster.fold(&topic, range, wanted, move |found, message| {
         let id = String::from_utf8_lossy(message.key().unwrap_or_default());
         if let Some(body) = found.get_mut(&*id).filter(|_| offsets[&*id].contains(&message.offset())) {
             body.extend_from_slice(message.payload().unwrap_or_default());
         }
     });
     let mut found = found.await?;
-    let parse = |Shelved { letter, .. }: &&Shelved| {
+    let parse = |StoredLetter { letter, .. }: &&StoredLetter| {
         serde_json::from_slice(&found.remove(&letter.id).unwrap_or_default())
             .map_err(|_| Error::halt(format!("dead letter {} is damaged, or has expired in part", letter.id)))
     };

@@ -1,4 +1,4 @@
-//! Reads stretches of partitions to their very end, as a `read_committed` consumer sees them.
+//! Reads ranges of partitions to their very end, as a `read_committed` consumer sees them.
 
 use std::{
     ops::{ControlFlow, Range},
@@ -6,7 +6,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-pub use rdkafka::message::{BorrowedMessage, Headers, Message};
+pub use rdkafka::message::{BorrowedMessage, Message};
 use rdkafka::{
     Offset, TopicPartitionList,
     client::Client,
@@ -16,23 +16,23 @@ use rdkafka::{
 use walpost_core::{Error, Result};
 
 use crate::{
-    Cluster, Context, Detached, Kafka, blocking, cluster::PATIENCE, config::misconfigured, context::is_denial,
+    Context, Detached, Kafka, blocking::REQUEST_TIMEOUT, config::misconfigured, context::is_denial, ffi,
 };
 
 /// Long enough for the broker to abort a transaction that a dead relay left open.
 const STALL_LIMIT: Duration = Duration::from_secs(50);
 
 #[derive(Clone)]
-pub(crate) struct Reader(Arc<Detached<BaseConsumer<Context>>>);
+pub(crate) struct RangeReader(Arc<Detached<BaseConsumer<Context>>>);
 
 /// Some offsets of one partition.
 #[derive(Clone, Debug)]
-pub struct Stretch {
+pub struct OffsetRange {
     pub partition: i32,
     pub offsets: Range<i64>,
 }
 
-impl Reader {
+impl RangeReader {
     pub fn new(kafka: &Kafka) -> Result<Self> {
         let config = kafka.client(&[
             ("group.id", &kafka.name.scoped("reader")),
@@ -58,22 +58,22 @@ impl Reader {
     }
 
     /// Hands the client's queued errors to its context.
-    pub fn hear(&self) {
+    pub fn poll_errors(&self) {
         while self.0.poll(Duration::from_millis(5)).is_some() {}
     }
 
-    fn read(
+    pub fn read(
         &self,
         topic: &str,
-        mut open: Vec<Stretch>,
+        mut open: Vec<OffsetRange>,
         mut each: impl FnMut(&BorrowedMessage) -> ControlFlow<()>,
     ) -> Result<()> {
         let consumer = self.consumer();
         let failed = |error: KafkaError| consumer.context().failed(format!("read topic {topic}"), &error);
-        open.retain(|stretch| !stretch.offsets.is_empty());
+        open.retain(|range| !range.offsets.is_empty());
         let mut assignment = TopicPartitionList::new();
-        let mut ends = vec![0; open.iter().map(|stretch| stretch.partition as usize + 1).max().unwrap_or(0)];
-        for Stretch { partition, offsets } in &open {
+        let mut ends = vec![0; open.iter().map(|range| range.partition as usize + 1).max().unwrap_or(0)];
+        for OffsetRange { partition, offsets } in &open {
             assignment
                 .add_partition_offset(topic, *partition, Offset::Offset(offsets.start))
                 .map_err(failed)?;
@@ -99,8 +99,8 @@ impl Reader {
             let positions = consumer.position().map_err(failed)?;
             let position =
                 |partition| positions.find_partition(topic, partition).and_then(|at| at.offset().to_raw());
-            open.retain(|stretch| {
-                position(stretch.partition).is_none_or(|position| position < stretch.offsets.end)
+            open.retain(|range| {
+                position(range.partition).is_none_or(|position| position < range.offsets.end)
             });
             if std::mem::take(&mut moved) {
                 last_moved = Instant::now();
@@ -114,45 +114,10 @@ impl Reader {
     }
 }
 
-impl Cluster {
-    /// Folds the records of `stretches` into `state`, off the runtime's thread.
-    pub async fn fold<State: Send + 'static>(
-        &self,
-        topic: &str,
-        stretches: Vec<Stretch>,
-        state: State,
-        mut each: impl FnMut(&mut State, &BorrowedMessage) + Send + 'static,
-    ) -> Result<State> {
-        self.fold_until(topic, stretches, state, move |state, message| {
-            each(state, message);
-            ControlFlow::Continue(())
-        })
-        .await
-    }
-
-    pub(crate) async fn fold_until<State: Send + 'static>(
-        &self,
-        topic: &str,
-        stretches: Vec<Stretch>,
-        mut state: State,
-        mut each: impl FnMut(&mut State, &BorrowedMessage) -> ControlFlow<()> + Send + 'static,
-    ) -> Result<State> {
-        let (reader, topic) = (self.reader.clone(), topic.to_owned());
-        blocking(move || reader.read(&topic, stretches, |message| each(&mut state, message)).map(|()| state))
-            .await
-    }
-
-    /// The offsets of a partition that lie before its first open transaction.
-    pub(crate) async fn stable_extent(&self, topic: &str, partition: i32) -> Result<Range<i64>> {
-        let (reader, topic) = (self.reader.clone(), topic.to_owned());
-        blocking(move || watermarks(reader.consumer().client(), &topic, partition)).await
-    }
-}
-
 pub(crate) fn watermarks(client: &Client<Context>, topic: &str, partition: i32) -> Result<Range<i64>> {
     let start = Instant::now();
     loop {
-        match client.fetch_watermarks(topic, partition, PATIENCE) {
+        match client.fetch_watermarks(topic, partition, REQUEST_TIMEOUT) {
             Ok((low, high)) => return Ok(low..high),
             // A new topic takes a moment to get its leader.
             Err(error)
@@ -168,8 +133,9 @@ pub(crate) fn watermarks(client: &Client<Context>, topic: &str, partition: i32) 
     }
 }
 
+/// A record's headers, without those whose name is not UTF-8.
 pub fn headers<'a>(message: &'a BorrowedMessage) -> impl Iterator<Item = (&'a str, Option<&'a [u8]>)> {
-    message.headers().into_iter().flat_map(Headers::iter).map(|header| (header.key, header.value))
+    ffi::headers(message).filter_map(|(name, value)| Some((str::from_utf8(name).ok()?, value)))
 }
 
 /// The value of a record's last header of that name.

@@ -1,5 +1,5 @@
 //! Reads the receipt topic, whose format is in [`walpost_core::receipt`]. Only a
-//! [`Courier`](crate::Courier) writes it.
+//! [`Sink`](crate::Sink) writes it.
 
 use std::{ops::ControlFlow, time::Duration};
 
@@ -9,7 +9,7 @@ use walpost_core::{
     receipt::{self, Receipt},
 };
 
-use crate::{Cluster, TopicRules, reader::Stretch};
+use crate::{Cluster, TopicRules, reader::OffsetRange};
 
 /// How long receipts outlast twice their age, for a relay that was down.
 const MARGIN: Duration = Duration::from_secs(7 * 24 * 60 * 60);
@@ -70,7 +70,7 @@ pub async fn due(cluster: &Cluster, outbox: &str, from: i64, cutoff: i64) -> Res
     }
     let due = Due { next: offsets.end, ..Due::default() };
     let due =
-        cluster.fold_until(&topic, vec![Stretch { partition: 0, offsets }], due, move |due, message| {
+        cluster.fold_until(&topic, vec![OffsetRange { partition: 0, offsets }], due, move |due, message| {
             due.more = due.rows >= ROWS_PER_READ;
             if !due.more && message.timestamp().to_millis() < Some(cutoff) {
                 if message.key() != Some(outbox.as_bytes()) {

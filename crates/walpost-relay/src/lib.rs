@@ -3,7 +3,6 @@
 
 mod decoder;
 mod meters;
-pub mod monitor;
 pub mod operate;
 mod post;
 mod pour;
@@ -13,21 +12,15 @@ mod seat;
 mod session;
 mod supervisor;
 
-use std::sync::Arc;
-
-pub use monitor::Monitor;
-pub use supervisor::{Until, retrying};
-use walpost_core::{Result, outbox::Outbox};
+use walpost_core::outbox::Outbox;
 use walpost_kafka::Kafka;
 use walpost_postgres::Postgres;
-
-/// Gives a server's settings, anew for each connection, so that a rotated secret is picked up.
-pub type Dial<Server> = Arc<dyn Fn() -> Result<Server> + Send + Sync>;
+use walpost_runtime::{Monitor, Reload, Until, monitor, retrying};
 
 #[derive(Clone)]
 pub struct Relay {
-    pub postgres: Dial<Postgres>,
-    pub kafka: Dial<Kafka>,
+    pub postgres: Reload<Postgres>,
+    pub kafka: Reload<Kafka>,
     pub outboxes: Vec<Outbox>,
 }
 

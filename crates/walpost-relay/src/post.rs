@@ -10,7 +10,7 @@ use walpost_core::{
     outbox::OnBadEvent,
     row::Row,
 };
-use walpost_kafka::{Courier, Outcome};
+use walpost_kafka::{Outcome, Sink};
 
 use crate::meters::Counts;
 
@@ -19,7 +19,7 @@ pub const LATE: &str = "walpost.late";
 pub const REPLAY: &str = "replay";
 
 pub struct Post<'a> {
-    pub courier: Courier<'a>,
+    pub courier: Sink<'a>,
     /// The bytes of all records so far.
     pub bytes: usize,
     /// What was sent since they were last taken.
@@ -46,7 +46,7 @@ pub enum Fate {
 }
 
 impl<'a> Post<'a> {
-    pub fn new(courier: Courier<'a>) -> Self {
+    pub fn new(courier: Sink<'a>) -> Self {
         Self {
             courier,
             bytes: 0,
@@ -59,7 +59,7 @@ impl<'a> Post<'a> {
     }
 
     /// For a job that sends events again, to their own topics or to `topic`.
-    pub fn late(courier: Courier<'a>, job: &'static str, topic: Option<&str>) -> Self {
+    pub fn late(courier: Sink<'a>, job: &'static str, topic: Option<&str>) -> Self {
         Self { late: Some(Late { job, topic: topic.map(Into::into) }), ..Self::new(courier) }
     }
 

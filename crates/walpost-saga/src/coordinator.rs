@@ -12,7 +12,8 @@ use walpost_core::{Error, Result, outbox::OnBadEvent};
 use walpost_inbox::{Handler, Inbox, Part, Record, Settings, Watch};
 use walpost_kafka::{Cluster, Kafka};
 use walpost_postgres::{Connection, Primary};
-use walpost_relay::{Relay, Until, operate::Checklist, retrying};
+use walpost_relay::Relay;
+use walpost_runtime::{Checklist, Until, retrying};
 
 use crate::{
     Definition,
@@ -64,7 +65,7 @@ impl Coordinator {
         let mut topics = self.topics(&kafka)?;
         topics.insert(&reply_to);
         // One missing topic would hold up the commands of every saga.
-        let create_topics = retrying(stop, async |_| {
+        let create_topics = retrying(stop, async || {
             let cluster = Cluster::connect(&(self.relay.kafka)()?).await?;
             for topic in &topics {
                 cluster.ensure(topic, &kafka.config.create_topics.clone().unwrap_or_default()).await?;
@@ -122,7 +123,7 @@ impl Coordinator {
             batch: BATCH,
             on_bad_event: OnBadEvent::DeadLetter,
         };
-        (Inbox::beside(&self.relay, settings), replies)
+        (Inbox::new(self.relay.postgres.clone(), self.relay.kafka.clone(), settings), replies)
     }
 
     /// Starts new sagas, ends pauses and times steps out.

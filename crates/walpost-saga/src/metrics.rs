@@ -3,7 +3,7 @@
 use prometheus_client::metrics::{counter::Counter, family::Family, gauge::Gauge};
 use walpost_core::Result;
 use walpost_postgres::Connection;
-use walpost_relay::{Monitor, monitor::Panel};
+use walpost_runtime::{Monitor, monitor::Panel};
 
 use crate::operate::{self, Count, Summary};
 

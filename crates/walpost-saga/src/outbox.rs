@@ -13,7 +13,8 @@ use walpost_core::{
 };
 use walpost_inbox::{Schema, Watch};
 use walpost_postgres::{Connection, Primary, catalog::Settings};
-use walpost_relay::{Relay, Until, monitor::Role, operate::Checklist, retrying};
+use walpost_relay::Relay;
+use walpost_runtime::{Checklist, Until, monitor::Role, retrying};
 
 const SCHEMA: Schema = Schema { part: "saga outbox", migrations: &[include_str!("../sql/outbox-1.sql")] };
 
@@ -91,7 +92,7 @@ pub(crate) async fn install(
     stop: &CancellationToken,
     mut rest: impl AsyncFnMut(&mut Connection) -> Result<()>,
 ) -> Result<()> {
-    let attempts = retrying(stop, async |_| {
+    let attempts = retrying(stop, async || {
         let (_, mut connection) = Primary::find(&(relay.postgres)()?).await?;
         SCHEMA.install(&mut connection).await?;
         schema.install(&mut connection).await?;

@@ -55,13 +55,9 @@ fn main() -> ! {
     })
 }
 
-/// Skips the C libraries' exit handlers. OpenSSL's would free what librdkafka's threads still use,
-/// and those can take long to end when a broker is down.
-#[allow(unsafe_code)]
 fn exit(code: i32) -> ! {
     std::io::stdout().flush().ok();
-    // SAFETY: it only ends the process.
-    unsafe { libc::_exit(code) }
+    walpost_kafka::ffi::exit_without_handlers(code)
 }
 
 fn run(cli: cli::Cli) -> Result<Status> {

@@ -1,7 +1,6 @@
 //! Takes batches of records from the partitions that the consumer group gives this copy.
 
 mod member;
-mod native;
 
 use std::{
     collections::HashMap,
@@ -19,7 +18,7 @@ use rdkafka::{
 };
 use tracing::debug;
 use walpost_core::{Error, Result};
-use walpost_kafka::{Context, Detached, Kafka, blocking};
+use walpost_kafka::{Context, Detached, Kafka, blocking, ffi};
 
 use crate::{
     Settings,
@@ -108,7 +107,7 @@ impl Feed {
     /// `None` if the topic does not exist.
     pub async fn topic_id(&self, topic: &str) -> Result<Option<String>> {
         let (source, topic) = (self.0.clone(), topic.to_owned());
-        blocking(move || match native::topic_id(source.consumer.client(), &topic) {
+        blocking(move || match ffi::topic_id(source.consumer.client(), &topic) {
             Ok(id) => Ok(Some(id)),
             Err(Code::UnknownTopicOrPartition) => Ok(None),
             Err(code) => Err(source.context().explain(format!("describe topic {topic}"), Some(code), code)),
@@ -119,7 +118,7 @@ impl Feed {
     /// The offsets between what is applied and the ends of this copy's partitions.
     pub fn lag(&self) -> i64 {
         let lag = |lane: &Arc<Lane>| {
-            let end = native::known_end(self.0.consumer.client(), &lane.topic, lane.partition)?;
+            let end = ffi::cached_high_watermark(self.0.consumer.client(), &lane.topic, lane.partition)?;
             Some((end - lane.applied.load(Relaxed)).max(0))
         };
         self.lanes().iter().filter_map(lag).sum()
@@ -237,7 +236,7 @@ struct Packer {
 impl Packer {
     fn pack(&mut self, message: &BorrowedMessage, id_header: &str) -> Content {
         let mut event_id = None;
-        let headers = native::headers(message).inspect(|&(name, value)| {
+        let headers = ffi::headers(message).inspect(|&(name, value)| {
             if name == id_header.as_bytes() && !name.is_empty() {
                 event_id = value.filter(|id| !id.is_empty());
             }

@@ -20,7 +20,7 @@ use secrecy::SecretString;
 use tracing::subscriber::{NoSubscriber, with_default};
 use walpost_core::{Error, Result};
 
-use crate::cluster::PATIENCE;
+use crate::blocking::REQUEST_TIMEOUT;
 
 const LIFETIME: Duration = Duration::from_secs(900);
 const CREDENTIALS_SERVE: Duration = Duration::from_secs(300);
@@ -79,7 +79,7 @@ impl Signer {
             let serves = match answer.as_ref().map(Credentials::expiry) {
                 Ok(Some(expiry)) => expiry.duration_since(SystemTime::now()).unwrap_or_default() / 2,
                 Ok(None) => CREDENTIALS_SERVE,
-                Err(_) => PATIENCE,
+                Err(_) => REQUEST_TIMEOUT,
             };
             (answer, Instant::now() + serves.min(CREDENTIALS_SERVE))
         });
@@ -97,8 +97,8 @@ impl Signer {
             let loader = aws_config::defaults(BehaviorVersion::latest()).http_client(https.build_https());
             let config = loader.region(Region::new(self.region.clone())).load().await;
             let chain = config.credentials_provider().ok_or_else(CredentialsError::not_loaded_no_source)?;
-            let answer = tokio::time::timeout(PATIENCE, chain.provide_credentials()).await;
-            answer.unwrap_or_else(|_| Err(CredentialsError::provider_timed_out(PATIENCE)))
+            let answer = tokio::time::timeout(REQUEST_TIMEOUT, chain.provide_credentials()).await;
+            answer.unwrap_or_else(|_| Err(CredentialsError::provider_timed_out(REQUEST_TIMEOUT)))
         });
         // An instance whose metadata service is slow looks like one with no role, so nothing here is final.
         answer.map_err(|error| {

@@ -8,7 +8,6 @@ mod recover;
 mod status;
 mod teardown;
 
-pub use check::{Checklist, Finding, Level};
 pub use init::{Proposal, Proposed, propose, setup_sql};
 pub use recover::Recovery;
 pub use status::Status;

@@ -8,7 +8,7 @@ use walpost_core::{
     pgoutput,
     reading::Reading,
 };
-use walpost_kafka::{Courier, Lessons, checkpoints, receipts};
+use walpost_kafka::{Refusals, Sink, checkpoints, receipts};
 use walpost_postgres::{publication, slot};
 
 use crate::{
@@ -35,7 +35,7 @@ struct Diagnosis {
 }
 
 impl Relay {
-    pub async fn recover(&self, accept_gap: bool, lessons: &mut Lessons) -> Result<Recovery> {
+    pub async fn recover(&self, accept_gap: bool, lessons: &mut Refusals) -> Result<Recovery> {
         let Seat { mut leader, mut desk } = Seat::take(self, Wait::Briefly("recover")).await?;
         let found = leader.holding(async {
             let (latest, seen) = (checkpoints::peek(&desk.cluster).await?, desk.observe().await?);
@@ -46,7 +46,7 @@ impl Relay {
             let outboxes = Prepared::all(&mut desk.connection, &desk.primary, &self.outboxes).await?;
             require_logged(&seen)?;
             let made_topic = checkpoints::ensure_topic(&desk.cluster).await?;
-            let (courier, latest) = Courier::lead(&desk.cluster, lessons).await?;
+            let (courier, latest) = Sink::lead(&desk.cluster, lessons).await?;
             let diagnosis = self.diagnose(&mut desk, &latest.stored, accept_gap).await?;
             let mut checkpoint =
                 latest.stored.and_then(Result::ok).unwrap_or_else(|| fresh(&diagnosis.seen, &outboxes));
@@ -102,7 +102,7 @@ impl Relay {
             }
         }
         rebase(&mut checkpoint, &mended, &alarms, start, kept.is_some());
-        leader.holding(courier.commit(Some(&checkpoint))).await?;
+        leader.holding(courier.commit(checkpoints::records(Some(&checkpoint)))).await?;
         publication::mark(
             &mut desk.connection,
             &postgres.publication,

@@ -6,7 +6,7 @@ use jiff::Timestamp;
 use serde::Serialize;
 use tokio::time::timeout;
 use walpost_core::{Error, RelayName, Result, SlotName, checkpoint::Checkpoint, guards::Observed};
-use walpost_kafka::{Cluster, Kafka, checkpoints, letters::Shelf};
+use walpost_kafka::{Cluster, Kafka, checkpoints, letters::DeadLetters};
 use walpost_postgres::{Leader, Lineage, LockHolder, Primary, catalog::Observer, slot::Standing};
 
 use crate::{Relay, seat::onlooker_alarms};
@@ -75,7 +75,7 @@ impl Status {
         self.problems.extend(alarms.iter().flatten().map(ToString::to_string));
         self.checkpoint_written_at = latest.written_at.and_then(|at| Timestamp::from_millisecond(at).ok());
         self.checkpoint = latest.stored.and_then(Result::ok);
-        let shelf = timeout(Duration::from_secs(10), Shelf::read(&cluster)).await;
+        let shelf = timeout(Duration::from_secs(10), DeadLetters::read(&cluster)).await;
         self.dead_letters = Some(
             shelf
                 .map_err(|_| Error::transient("the dead letters could not be counted in time"))??

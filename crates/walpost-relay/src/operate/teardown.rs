@@ -2,7 +2,7 @@
 
 use serde::Serialize;
 use walpost_core::{Result, checkpoint::Made};
-use walpost_kafka::{Courier, Lessons, checkpoints, letters::Shelf};
+use walpost_kafka::{Refusals, Sink, checkpoints, letters::DeadLetters};
 use walpost_postgres::{publication, slot};
 
 use crate::{
@@ -27,14 +27,14 @@ impl Teardown {
 
 impl Relay {
     /// Without `execute` it only says what it would do.
-    pub async fn teardown(&self, execute: bool, lessons: &mut Lessons) -> Result<Teardown> {
+    pub async fn teardown(&self, execute: bool, lessons: &mut Refusals) -> Result<Teardown> {
         let Seat { mut leader, mut desk } = Seat::take(self, Wait::Briefly("teardown")).await?;
         leader.holding(teardown(&mut desk, execute, lessons)).await
     }
 }
 
 /// The checkpoint goes last, since it says what is ours should this be cut short.
-async fn teardown(desk: &mut Desk, execute: bool, lessons: &mut Lessons) -> Result<Teardown> {
+async fn teardown(desk: &mut Desk, execute: bool, lessons: &mut Refusals) -> Result<Teardown> {
     let (latest, seen) = (checkpoints::peek(&desk.cluster).await?, desk.observe().await?);
     let namesake = matches!(&latest.stored, Some(Ok(stored)) if !stored.history.same_source(&seen.history));
     let stored = if namesake { None } else { desk.await_vacancy(latest, &seen).await?.stored };
@@ -71,7 +71,7 @@ async fn teardown(desk: &mut Desk, execute: bool, lessons: &mut Lessons) -> Resu
     }
     let (letters, checkpoint) = (name.dead_letter_topic(), name.checkpoint_topic());
     if cluster.partitions(&letters).await?.is_some() {
-        let open = Shelf::read(cluster).await?.open().count();
+        let open = DeadLetters::read(cluster).await?.open().count();
         if plan.note(made.dead_letter_topic, format!("topic {letters}, with {open} dead letters")) {
             cluster.delete(&letters).await?;
         }
@@ -89,7 +89,7 @@ async fn teardown(desk: &mut Desk, execute: bool, lessons: &mut Lessons) -> Resu
             && stored.is_some()
             && plan.note(true, format!("the checkpoint in topic {checkpoint}"))
         {
-            Courier::lead(cluster, lessons).await?.0.erase_checkpoint().await?;
+            Sink::lead(cluster, lessons).await?.0.commit(checkpoints::records(None)).await?;
         }
     }
     Ok(plan)

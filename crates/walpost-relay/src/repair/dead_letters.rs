@@ -7,8 +7,8 @@ use walpost_core::{
     letter::{Cell, Letter},
 };
 use walpost_kafka::{
-    Cluster, Courier, Lessons,
-    letters::{self, Shelf, Shelved},
+    Cluster, Refusals, Sink,
+    letters::{self, DeadLetters, StoredLetter},
 };
 use walpost_postgres::cleanup::Keys;
 
@@ -49,13 +49,13 @@ pub struct Redriven {
 impl Relay {
     /// The letters that have not been redriven, oldest first.
     pub async fn dead_letters(&self) -> Result<Vec<Letter>> {
-        let shelf = Shelf::read(&Cluster::connect(&(self.kafka)()?).await?).await?;
+        let shelf = DeadLetters::read(&Cluster::connect(&(self.kafka)()?).await?).await?;
         Ok(shelf.open().map(|shelved| shelved.letter.clone()).collect())
     }
 
     pub async fn dead_letter(&self, id: &str) -> Result<ShownLetter> {
         let cluster = Cluster::connect(&(self.kafka)()?).await?;
-        let shelf = Shelf::read(&cluster).await?;
+        let shelf = DeadLetters::read(&cluster).await?;
         let shelved = shelf.find(id)?;
         let body = letters::bodies(&cluster, &[shelved]).await?.remove(0);
         let columns = body.columns.into_iter().map(|column| column.name).zip(body.cells).collect();
@@ -71,8 +71,8 @@ impl Relay {
         stop: &CancellationToken,
     ) -> Result<Redriven> {
         let mut done = Redriven::default();
-        retrying(stop, async |lessons: &mut Lessons| self.redrive_once(ids, topic, lessons, &mut done).await)
-            .await?;
+        let lessons = &mut Refusals::default();
+        retrying(stop, async || self.redrive_once(ids, topic, lessons, &mut done).await).await?;
         Ok(done)
     }
 
@@ -80,13 +80,12 @@ impl Relay {
         &self,
         ids: &[String],
         topic: Option<&str>,
-        lessons: &mut Lessons,
+        lessons: &mut Refusals,
         done: &mut Redriven,
     ) -> Result<()> {
         let bench = Workbench::open_to_deliver(self).await?;
-        let mut post =
-            Post::late(Courier::beside(&bench.cluster, "redrive", lessons).await?, "redrive", topic);
-        let shelf = Shelf::read(&bench.cluster).await?;
+        let mut post = Post::late(Sink::beside(&bench.cluster, "redrive", lessons).await?, "redrive", topic);
+        let shelf = DeadLetters::read(&bench.cluster).await?;
         let named = ids
             .iter()
             .map(|id| shelf.find(id).map(|shelved| &shelved.letter.id))
@@ -112,7 +111,8 @@ impl Relay {
             skip: true,
             meters: Meters::new(&Monitor::default()),
         };
-        let attempt = async |lessons: &mut Lessons| match session::run(self, &orders, lessons).await? {
+        let lessons = &mut Refusals::default();
+        let attempt = async || match session::run(self, &orders, lessons).await? {
             End::Finished => Ok(None),
             End::Skipped(letter) => Ok(Some(*letter)),
             End::Stopped(error) => Err(error),
@@ -124,12 +124,12 @@ impl Relay {
 async fn redrive_batch(
     bench: &Workbench,
     post: &mut Post<'_>,
-    batch: &[&Shelved],
+    batch: &[&StoredLetter],
     done: &mut Redriven,
 ) -> Result<()> {
     let mut keys: Vec<Keys> = bench.outboxes.iter().map(|_| Keys::default()).collect();
     let (mut sent, mut stopped) = (Vec::new(), None);
-    for (Shelved { letter, .. }, body) in
+    for (StoredLetter { letter, .. }, body) in
         batch.iter().copied().zip(letters::bodies(&bench.cluster, batch).await?)
     {
         let unfit = |why: &str| Error::config(format!("dead letter {} cannot be redriven: {why}", letter.id));
@@ -154,7 +154,7 @@ async fn redrive_batch(
             keys[outbox].push(&row, &mapper.key);
         }
     }
-    post.courier.commit(None).await?;
+    post.courier.commit(Vec::new()).await?;
     done.letters.append(&mut sent);
     for (prepared, keys) in bench.outboxes.iter().zip(keys) {
         clean_up(&bench.primary, prepared, keys).await?;

@@ -3,7 +3,7 @@
 use serde::Serialize;
 use tokio_util::sync::CancellationToken;
 use walpost_core::{Error, Result};
-use walpost_kafka::{Courier, Lessons};
+use walpost_kafka::{Refusals, Sink};
 use walpost_postgres::scan::{self, Cursor};
 
 use super::{Selection, Workbench};
@@ -40,9 +40,8 @@ impl Relay {
             (self.kafka)()?.admits(topic).map_err(|why| Error::config(why).help("name another topic"))?;
         }
         let mut progress = Progress::default();
-        let attempt = async |lessons: &mut Lessons| {
-            self.replay_from(&mut progress, selection, topic, lessons, stop).await
-        };
+        let lessons = &mut Refusals::default();
+        let attempt = async || self.replay_from(&mut progress, selection, topic, lessons, stop).await;
         let finished = retrying(stop, attempt).await? == Some(true);
         Ok(Replayed { events: progress.events, finished })
     }
@@ -52,11 +51,11 @@ impl Relay {
         progress: &mut Progress,
         selection: &Selection,
         topic: Option<&str>,
-        lessons: &mut Lessons,
+        lessons: &mut Refusals,
         stop: &CancellationToken,
     ) -> Result<bool> {
         let Workbench { mut connection, cluster, outboxes, .. } = Workbench::open(self).await?;
-        let mut post = Post::late(Courier::beside(&cluster, "replay", lessons).await?, REPLAY, topic);
+        let mut post = Post::late(Sink::beside(&cluster, "replay", lessons).await?, REPLAY, topic);
         let set_aside = SetAside::read(&cluster).await?;
         connection.query(scan::BEGIN).await?;
         for (_, prepared) in selection.pick(&outboxes)?.into_iter().skip(progress.outbox) {
@@ -71,7 +70,7 @@ impl Relay {
             let mut pour = Pour::start("replay", &prepared, &scan, &mut connection).await?;
             loop {
                 let batch = pour.next(&mut post, |mapper, row| !set_aside.holds(mapper, row)).await?;
-                post.courier.commit(None).await?;
+                post.courier.commit(Vec::new()).await?;
                 progress.events += batch.sent;
                 progress.cursor = batch.cursor.or(progress.cursor.take());
                 match batch.stopped {

@@ -10,7 +10,7 @@ use serde::Serialize;
 use tokio::time::sleep;
 use tokio_util::sync::CancellationToken;
 use walpost_core::{Error, Record, Result, checkpoint::Checkpoint, mapping::Mapper, row::Row};
-use walpost_kafka::{Cluster, Courier, Lessons, checkpoints, partition, reader::Stretch};
+use walpost_kafka::{Cluster, Refusals, Sink, checkpoints, partition, reader::OffsetRange};
 use walpost_postgres::{
     Connection, Leader, Primary, catalog,
     scan::{self, Scan},
@@ -62,16 +62,15 @@ impl Relay {
         stop: &CancellationToken,
     ) -> Result<Option<Audit>> {
         let mut repaired = 0;
-        let attempt = async |lessons: &mut Lessons| {
-            self.audit(selection, repair.then_some(lessons), &mut repaired).await
-        };
+        let lessons = &mut Refusals::default();
+        let attempt = async || self.audit(selection, repair.then_some(&mut *lessons), &mut repaired).await;
         stop.run_until_cancelled(retrying(stop, attempt)).await.unwrap_or(Ok(None))
     }
 
     async fn audit(
         &self,
         selection: &Selection,
-        repair: Option<&mut Lessons>,
+        repair: Option<&mut Refusals>,
         repaired: &mut u64,
     ) -> Result<Audit> {
         let Workbench { primary, mut connection, cluster, outboxes } = match repair {
@@ -82,7 +81,7 @@ impl Relay {
         // Fencing comes first, so that what an earlier repair sent is settled before it is read.
         let mut post = match repair {
             Some(lessons) => {
-                Some(Post::late(Courier::beside(&cluster, "repair", lessons).await?, "repair", None))
+                Some(Post::late(Sink::beside(&cluster, "repair", lessons).await?, "repair", None))
             }
             None => None,
         };
@@ -266,7 +265,7 @@ impl<'a> Check<'a> {
             let Some(partitions) = cluster.partitions(topic).await? else { continue };
             let mut stretches = Vec::new();
             for partition in 0..partitions {
-                stretches.push(Stretch { partition, offsets: cluster.extent(topic, partition).await? });
+                stretches.push(OffsetRange { partition, offsets: cluster.extent(topic, partition).await? });
             }
             self.tally = cluster.fold(topic, stretches, self.tally, Tally::found).await?;
             // Asked afterwards, since records can expire while they are read.
@@ -330,7 +329,7 @@ impl<'a> Check<'a> {
             .collecting_keys(prepared.cleans_at_once());
         loop {
             let batch = pour.next(post, |mapper, row| self.is_missing(mapper, row)).await?;
-            post.courier.commit(None).await?;
+            post.courier.commit(Vec::new()).await?;
             *repaired += batch.sent;
             clean_up(primary, prepared, batch.keys).await?;
             if batch.last || batch.stopped.is_some() {

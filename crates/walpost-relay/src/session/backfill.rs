@@ -104,7 +104,7 @@ impl Job<'_> {
             progress.cleaned = progress.sent.clone();
             progress.sent = batch.cursor.or(progress.sent);
             checkpoint.outboxes[self.at].progress = Some(progress.clone());
-            post.courier.commit(Some(checkpoint)).await?;
+            post.courier.commit(walpost_kafka::checkpoints::records(Some(checkpoint))).await?;
             orders.meters.stored(std::mem::take(&mut post.counts), batch.stopped.is_none(), None);
             if let Some((cleanup, connection)) = &mut cleaner {
                 orders.meters.cleaned.inc_by(cleanup.run(connection, batch.keys).await?);
@@ -115,7 +115,7 @@ impl Job<'_> {
             }
             if batch.last {
                 checkpoint.outboxes[self.at].progress = None;
-                post.courier.commit(Some(checkpoint)).await?;
+                post.courier.commit(walpost_kafka::checkpoints::records(Some(checkpoint))).await?;
                 info!("the backfill of {} is done, with {sent} events since this start", prepared.name);
                 return Ok(None);
             }

@@ -9,7 +9,7 @@ use tokio::{
     time::sleep,
 };
 use walpost_core::{Result, ledger::Confirmable, mapping::Mapper, row::Row};
-use walpost_kafka::{Cluster, letters::Shelf};
+use walpost_kafka::{Cluster, letters::DeadLetters};
 use walpost_postgres::{
     Primary,
     cleanup::{self, Keys},
@@ -99,7 +99,7 @@ pub struct SetAside {
 
 impl SetAside {
     pub async fn read(cluster: &Cluster) -> Result<Self> {
-        let shelf = Shelf::read(cluster).await?;
+        let shelf = DeadLetters::read(cluster).await?;
         let rows =
             shelf.open().map(|shelved| (shelved.letter.outbox.clone(), shelved.letter.row.clone())).collect();
         Ok(Self { rows })

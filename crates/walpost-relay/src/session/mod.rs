@@ -14,7 +14,7 @@ pub(crate) use startup::{new_outbox, plan, require_logged};
 use tokio::time::sleep;
 use tokio_util::sync::CancellationToken;
 use walpost_core::{Error, Result, checkpoint::Checkpoint, letter::Letter};
-use walpost_kafka::Lessons;
+use walpost_kafka::Refusals;
 use walpost_postgres::{Primary, catalog, slot};
 
 use crate::{
@@ -50,7 +50,7 @@ struct Session<'a> {
     outboxes: Vec<Prepared>,
 }
 
-pub async fn run(relay: &Relay, orders: &Orders, lessons: &mut Lessons) -> Result<End> {
+pub async fn run(relay: &Relay, orders: &Orders, lessons: &mut Refusals) -> Result<End> {
     let wait = if orders.skip {
         Wait::Briefly("dead-letters skip")
     } else {

@@ -8,7 +8,7 @@ use walpost_core::{
     guards::{self, Alarm, Observed, Start, Stored},
     outbox::{Backfill, OnBadEvent},
 };
-use walpost_kafka::{Courier, Lessons, checkpoints, letters, receipts};
+use walpost_kafka::{Refusals, Sink, checkpoints, letters, receipts};
 use walpost_postgres::{
     catalog::Settings,
     publication,
@@ -28,14 +28,14 @@ pub(super) async fn start<'a>(
     relay: &Relay,
     mut seat: Seat,
     orders: &Orders,
-    lessons: &'a mut Lessons,
+    lessons: &'a mut Refusals,
 ) -> Result<(Session<'a>, Option<Snapshot>)> {
     let Seat { leader, desk } = &mut seat;
     let (post, checkpoint, outboxes) = leader
         .holding(async {
             guard_others(relay, desk, orders).await?;
             let made_topic = checkpoints::ensure_topic(&desk.cluster).await?;
-            let (mut courier, latest) = Courier::lead(&desk.cluster, lessons).await?;
+            let (mut courier, latest) = Sink::lead(&desk.cluster, lessons).await?;
             let Plan { mut checkpoint, outboxes, statements } = plan(relay, desk, &latest.stored).await?;
             checkpoint.made.checkpoint_topic |= made_topic;
             if orders.skip
@@ -47,7 +47,7 @@ pub(super) async fn start<'a>(
                 checkpoint.made.receipt_topic |= receipts::ensure_topic(&desk.cluster, age).await?;
             }
             if checkpoint.starting {
-                courier.commit(Some(&checkpoint)).await?;
+                courier.commit(checkpoints::records(Some(&checkpoint))).await?;
             }
             // pgoutput looks the publication up as of each WAL record, so it must precede the slot.
             if !statements.is_empty() {
@@ -224,7 +224,7 @@ impl Session<'_> {
                 backfill::refuse_undecided(&desk.primary, outboxes, checkpoint, snapshot).await?;
             }
             checkpoint.starting = false;
-            post.courier.commit(Some(checkpoint)).await
+            post.courier.commit(checkpoints::records(Some(checkpoint))).await
         });
         match stored.await {
             Err(refusal) if created_slot && checkpoint.starting && !refusal.is_transient() => {

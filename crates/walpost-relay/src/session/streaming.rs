@@ -109,7 +109,7 @@ pub(super) async fn run(session: Session<'_>, orders: &Orders) -> Result<End> {
     let Loop { stream, mut post, mut checkpoint, .. } = relay;
     if let Exit::Leap(lsn) = exit {
         checkpoint.idle = checkpoint.idle.max(lsn);
-        post.courier.commit(Some(&checkpoint)).await?;
+        post.courier.commit(walpost_kafka::checkpoints::records(Some(&checkpoint))).await?;
         slot::advance(&mut primary.connect().await?, &primary.postgres.slot, lsn).await?;
         return Err(Error::transient(format!("passed over the accepted gap, up to {lsn}")));
     }
@@ -158,7 +158,7 @@ impl Loop<'_, '_> {
                 () = &mut stop, if !self.pacing.is_closing() => { self.pacing.close(); GO_ON }
                 outcome = self.post.courier.progress() => outcome.map(ControlFlow::Continue),
                 Ok(()) = self.looks.changed() => {
-                    self.post.courier.tend().await;
+                    self.post.courier.refresh_routes().await;
                     self.pacing.heartbeat();
                     self.examine()
                 }
@@ -292,7 +292,7 @@ impl Loop<'_, '_> {
         self.sweep.borrow().store_in(&mut self.checkpoint);
         self.sealed = std::mem::take(&mut self.open);
         self.pacing.note_seal(self.post.bytes);
-        self.post.courier.seal(read, Some(&self.checkpoint))
+        self.post.courier.seal(read, walpost_kafka::checkpoints::records(Some(&self.checkpoint)))
     }
 
     /// Hands a stored batch to the janitor, and confirms what it has passed on.

@@ -5,7 +5,8 @@ use futures_util::future::{FutureExt, LocalBoxFuture, join_all};
 use tokio_util::sync::CancellationToken;
 use walpost_core::{Error, Result};
 use walpost_inbox::{Inbox, InboxConfig, Settings, Target, Watch};
-use walpost_relay::{Relay, Until, operate::Checklist};
+use walpost_relay::Relay;
+use walpost_runtime::{Checklist, Until};
 use walpost_saga::{Participant, outbox};
 
 use crate::{Status, cli, config::Config, http};
@@ -67,9 +68,13 @@ pub async fn run(Arguments { drain, http, target }: Arguments, stop: &Cancellati
 pub(super) async fn check(config: &Config, list: &mut Checklist) -> Result<()> {
     let base = config.relay()?;
     for (settings, target) in InboxConfig::parse_all(&config.file.inbox)? {
-        with_handler!(target, |handler| Inbox::beside(&base, settings).check(handler, list).await);
+        with_handler!(target, |handler| on_servers_of(&base, settings).check(handler, list).await);
     }
     Ok(())
+}
+
+fn on_servers_of(relay: &Relay, settings: Settings) -> Inbox {
+    Inbox::new(relay.postgres.clone(), relay.kafka.clone(), settings)
 }
 
 pub(super) fn is_participant((_, target): &(Settings, Target)) -> bool {
@@ -88,7 +93,7 @@ pub(super) async fn jobs<'a>(
         Participant::install(relay, stop).await?;
     }
     let job = |(settings, target)| {
-        let inbox = Inbox::beside(relay, settings);
+        let inbox = on_servers_of(relay, settings);
         async move { with_handler!(target, |handler| inbox.run(handler, until, watch, stop).await) }
             .boxed_local()
     };

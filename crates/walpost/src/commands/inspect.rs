@@ -6,7 +6,8 @@ use jiff::Timestamp;
 use serde_json::json;
 use tokio_util::sync::CancellationToken;
 use walpost_core::{Record, Result, letter::Cell};
-use walpost_relay::operate::{self, Checklist, Level};
+use walpost_relay::operate;
+use walpost_runtime::{Checklist, Level};
 
 use super::{at_once, interrupted};
 use crate::{

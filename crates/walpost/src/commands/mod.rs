@@ -12,8 +12,8 @@ pub mod saga;
 
 use tokio_util::sync::CancellationToken;
 use walpost_core::{Error, ErrorKind, Result, outbox::Backfill};
-use walpost_kafka::{Delivery, Lessons};
-use walpost_relay::{Monitor, Until, retrying};
+use walpost_kafka::{Delivery, Refusals};
+use walpost_runtime::{Monitor, Until, interrupted, retrying};
 
 use crate::{
     Status,
@@ -76,11 +76,9 @@ async fn at_once<T>(stop: &CancellationToken, work: impl Future<Output = Result<
 /// Tries `work` until it is done, and gives up at a signal.
 async fn patiently<T>(
     stop: &CancellationToken,
-    work: impl AsyncFnMut(&mut Lessons) -> Result<T>,
+    mut work: impl AsyncFnMut(&mut Refusals) -> Result<T>,
 ) -> Result<T> {
-    stop.run_until_cancelled(retrying(stop, work)).await.transpose()?.flatten().ok_or_else(interrupted)
-}
-
-fn interrupted() -> Error {
-    Error::transient("stopped by a signal before the work was done")
+    let mut refusals = Refusals::default();
+    let attempts = retrying(stop, async || work(&mut refusals).await);
+    stop.run_until_cancelled(attempts).await.transpose()?.flatten().ok_or_else(interrupted)
 }

@@ -5,7 +5,8 @@ use futures_util::FutureExt;
 use tokio_util::sync::CancellationToken;
 use walpost_core::{Error, Result};
 use walpost_inbox::{InboxConfig, Watch};
-use walpost_relay::{Relay, Until, operate::Checklist};
+use walpost_relay::Relay;
+use walpost_runtime::{Checklist, Until};
 use walpost_saga::{
     Coordinator, Definition, SagaId,
     operate::{self, Order, STATUSES, Shown, Summary},

@@ -14,7 +14,7 @@ use axum::{
 use tokio::{net::TcpListener, time::interval};
 use tracing::info;
 use walpost_core::{Error, Result};
-use walpost_relay::Monitor;
+use walpost_runtime::Monitor;
 
 /// The page has no script and loads nothing.
 const CONTENT_POLICY: &str = "default-src 'none'; style-src 'unsafe-inline'; img-src data:";

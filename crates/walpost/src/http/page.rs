@@ -1,7 +1,7 @@
 //! The status page. It is drawn here and reloads itself, so it needs no script.
 
 use maud::{DOCTYPE, Markup, PreEscaped, html};
-use walpost_relay::{
+use walpost_runtime::{
     Monitor,
     monitor::{CHART_SAMPLES, Chart, Health, Panel, Unit},
 };

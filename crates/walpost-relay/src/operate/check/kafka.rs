@@ -1,7 +1,7 @@
 //! The checks of the cluster, its transactions, and each topic that the relay would write.
 
 use walpost_core::{Error, Result, outbox::OnBadEvent};
-use walpost_kafka::{Cluster, Courier, Lessons, NewTopics, TopicRules, inspect::Description, receipts};
+use walpost_kafka::{Cluster, NewTopics, Refusals, Sink, TopicRules, inspect::Description, receipts};
 
 use super::{Checklist, Samples};
 use crate::Relay;
@@ -11,7 +11,7 @@ pub async fn check(relay: &Relay, samples: &Samples, list: &mut Checklist) -> Op
     let cluster = list.require("kafka", Cluster::connect(&kafka).await)?;
     list.ok("kafka", format!("connected to Kafka at {}", kafka.brokers));
     // Under an id of its own, so that it fences no relay.
-    let opened = Courier::beside(&cluster, "check", &mut Lessons::default()).await.map(drop).map_err(|error| match error.help {
+    let opened = Sink::beside(&cluster, "check", &mut Refusals::default()).await.map(drop).map_err(|error| match error.help {
         Some(_) => error,
         None => error.help("on fewer than three brokers, lower transaction.state.log.replication.factor and transaction.state.log.min.isr"),
     });

@@ -1,4 +1,4 @@
-//! What one session's failure teaches the next.
+//! What Kafka has refused, kept from one session to the next.
 //!
 //! A broker refuses a whole batch for one record, and the producer is of no use afterwards. So the
 //! next session sends each record of that batch alone. If one is refused again, the session after
@@ -11,11 +11,24 @@ use rdkafka::{Message, error::RDKafkaErrorCode as Code, message::BorrowedMessage
 use walpost_core::{BadEvent, Error, Record};
 use xxhash_rust::xxh3::Xxh3Default;
 
-use super::Outcome;
 use crate::context::ACL_HELP;
 
+/// What became of a record.
+#[derive(Clone, Debug)]
+pub enum Outcome {
+    /// It is in the ledger's open batch.
+    Sent,
+    /// It can never be sent as it is.
+    Bad(BadEvent),
+    /// It can be sent once someone has mended Kafka's side, such as a topic or an ACL.
+    Blocked(Error),
+}
+
+/// A job keeps one across its retries, and lends it to each sink. A record that was found bad stays
+/// bad in it, so start with a new one after a halt: a person may have mended the topic meanwhile.
 #[derive(Debug, Default)]
-pub struct Lessons {
+pub struct Refusals {
+    /// The fingerprints of the records that are to be sent alone.
     suspects: HashSet<u64>,
     /// By [`Record::digest`].
     verdicts: HashMap<u64, Outcome>,
@@ -23,14 +36,13 @@ pub struct Lessons {
     pub(super) probe_topics: bool,
     /// A topic has refused batches of this size, though perhaps none of their records.
     pub(super) batch_limit: Option<usize>,
-    fresh: bool,
 }
 
 /// A record whose delivery report was an error.
 pub struct Failure {
     pub code: Code,
     pub topic: String,
-    likeness: u64,
+    fingerprint: u64,
     size: usize,
 }
 
@@ -39,18 +51,18 @@ impl Failure {
         Self {
             code,
             topic: message.topic().to_owned(),
-            likeness: likeness(message.topic(), message.key(), message.payload()),
+            fingerprint: fingerprint(message.topic(), message.key(), message.payload()),
             size,
         }
     }
 
-    /// It only went down with another.
-    pub fn is_bystander(&self) -> bool {
+    /// librdkafka dropped it because another record failed.
+    pub fn is_purged(&self) -> bool {
         matches!(self.code, Code::PurgeQueue | Code::PurgeInflight)
     }
 }
 
-fn likeness(topic: &str, key: Option<&[u8]>, value: Option<&[u8]>) -> u64 {
+fn fingerprint(topic: &str, key: Option<&[u8]>, value: Option<&[u8]>) -> u64 {
     let mut hasher = Xxh3Default::new();
     (topic, key.unwrap_or_default(), value.unwrap_or_default()).hash(&mut hasher);
     hasher.digest()
@@ -69,12 +81,7 @@ fn is_refusal(code: Code) -> bool {
         )
 }
 
-impl Lessons {
-    /// Whether the last failure taught something, so that the next session can start at once.
-    pub fn take_fresh(&mut self) -> bool {
-        std::mem::take(&mut self.fresh)
-    }
-
+impl Refusals {
     pub(super) fn verdict(&mut self, record: &Record) -> Option<Outcome> {
         let digest = (!self.verdicts.is_empty()).then(|| record.digest())?;
         match self.verdicts.get(&digest)? {
@@ -84,22 +91,23 @@ impl Lessons {
         }
     }
 
-    pub(super) fn suspects(&self, record: &Record) -> bool {
+    pub(super) fn is_suspect(&self, record: &Record) -> bool {
         !self.suspects.is_empty()
-            && self.suspects.contains(&likeness(&record.topic, record.key.get(), record.value.get()))
+            && self.suspects.contains(&fingerprint(&record.topic, record.key.get(), record.value.get()))
     }
 
     /// The record went through alone.
-    pub(super) fn acquit(&mut self, record: &Record) {
-        self.suspects.remove(&likeness(&record.topic, record.key.get(), record.value.get()));
+    pub(super) fn clear_suspect(&mut self, record: &Record) {
+        self.suspects.remove(&fingerprint(&record.topic, record.key.get(), record.value.get()));
     }
 
+    /// Returns whether it has learned something new.
     pub(super) fn learn_from_batch(
         &mut self,
         failures: &[Failure],
         cause: Option<Code>,
         topic_limit: Option<usize>,
-    ) {
+    ) -> bool {
         let refused: Vec<_> = failures.iter().filter(|failure| is_refusal(failure.code)).collect();
         if refused.len() > 1 && is_too_large(refused[0].code) {
             let halved = refused.iter().map(|failure| failure.size).sum::<usize>() / 2;
@@ -107,15 +115,19 @@ impl Lessons {
             self.batch_limit =
                 Some(topic_limit.filter(|known| *known < limit).unwrap_or(halved.min(limit / 2)).max(1));
         }
+        let mut has_learned = false;
         for failure in refused {
-            self.fresh |= self.suspects.insert(failure.likeness);
+            has_learned |= self.suspects.insert(failure.fingerprint);
         }
         if cause == Some(Code::TopicAuthorizationFailed) && !self.probe_topics {
-            (self.probe_topics, self.fresh) = (true, true);
+            self.probe_topics = true;
+            has_learned = true;
         }
+        has_learned
     }
 
-    pub(super) fn learn_from_lone(&mut self, record: &Record, cause: Option<Code>) {
+    /// Returns whether the record, which was sent alone, now has a verdict.
+    pub(super) fn learn_from_lone(&mut self, record: &Record, cause: Option<Code>) -> bool {
         let topic = &record.topic;
         let verdict = match cause {
             // With no timestamp from the row, it is the clock that is wrong.
@@ -128,10 +140,10 @@ impl Lessons {
                 Outcome::Bad(BadEvent(format!("topic {topic} refuses it: {code}")))
             }
             Some(Code::TopicAuthorizationFailed) => Outcome::Blocked(denied(topic)),
-            _ => return,
+            _ => return false,
         };
         self.verdicts.insert(record.digest(), verdict);
-        self.fresh = true;
+        true
     }
 }
 

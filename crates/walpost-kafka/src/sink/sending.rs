@@ -6,16 +6,16 @@ use walpost_core::{
     outbox::Partitioner,
 };
 
-use super::{Courier, Outcome};
+use super::{Sending, Sink, own_record, refusals::Outcome};
 
 /// Bounds the memory of the records that await their reports. One record may pass it.
 const BYTES_IN_FLIGHT: usize = 16 << 20;
 const LETTER_PART: usize = 512 << 10;
 
-impl Courier<'_> {
+impl Sink<'_> {
     /// Puts an event into the open batch. Records keep the order of these calls.
     pub async fn send(&mut self, record: &Record, partitioner: Partitioner) -> Result<Outcome> {
-        if let Some(verdict) = self.lessons.verdict(record) {
+        if let Some(verdict) = self.refusals.verdict(record) {
             return Ok(verdict);
         }
         let compressed = self.compressed;
@@ -23,7 +23,7 @@ impl Courier<'_> {
             self.routes.get(&record.topic).map(|route| route.place(record, partitioner, compressed))
         {
             return self
-                .dispatch(record, partition, self.lessons.suspects(record))
+                .dispatch(record, partition, self.refusals.is_suspect(record))
                 .await
                 .map(|()| Outcome::Sent);
         }
@@ -45,7 +45,7 @@ impl Courier<'_> {
             compressed,
         ) {
             Ok(partition) => self
-                .dispatch(record, partition, self.lessons.probe_topics || self.lessons.suspects(record))
+                .dispatch(record, partition, self.refusals.probe_topics || self.refusals.is_suspect(record))
                 .await
                 .map(|()| Outcome::Sent),
             Err(bad) => Ok(Outcome::Bad(bad)),
@@ -77,12 +77,12 @@ impl Courier<'_> {
     }
 
     /// Keeps what is known of the topics fresh. Call it now and then.
-    pub async fn tend(&mut self) {
-        self.routes.refresh(self.idempotent.as_ref().unwrap_or(&self.transactional)).await;
+    pub async fn refresh_routes(&mut self) {
+        self.routes.refresh(self.mode.producer()).await;
     }
 
     async fn letter_record(&mut self, id: &str) -> Result<(Record, Option<usize>)> {
-        let record = super::record(self.cluster.kafka.name.dead_letter_topic(), id.as_bytes(), None);
+        let record = own_record(self.cluster.kafka.name.dead_letter_topic(), id, None);
         if self.routes.get(&record.topic).is_none()
             && let Some(Outcome::Blocked(error)) = self.resolve(&record.topic).await?
         {
@@ -93,55 +93,43 @@ impl Courier<'_> {
     }
 
     async fn resolve(&mut self, topic: &str) -> Result<Option<Outcome>> {
-        self.routes
-            .resolve(topic, &self.cluster, self.idempotent.as_ref().unwrap_or(&self.transactional))
-            .await
+        self.routes.resolve(topic, &self.cluster, self.mode.producer()).await
     }
 
+    /// A record that goes `alone` is the only one in flight, so a refusal can only be its own.
     async fn dispatch(&mut self, record: &Record, partition: i32, alone: bool) -> Result<()> {
         if alone {
             self.flush().await?;
         }
-        if alone || self.idempotent.is_none() {
+        if alone || self.mode.is_paused(&self.in_flight) {
             self.settle().await?;
         }
-        while self.bytes_in_flight > BYTES_IN_FLIGHT {
+        while self.in_flight.bytes > BYTES_IN_FLIGHT {
             self.progress().await?;
         }
-        self.note_waiting();
-        // A partition takes any sequence number from a producer that it does not know. Were the first
-        // batch to fail, the second could pass it, and no transaction would take that back.
-        if self.idempotent.is_some()
-            && let Some(route) = self.routes.get(&record.topic)
-            && route.follows_first_record(partition, self.round, self.last_progress.into_std())
-        {
+        self.in_flight.start_waiting();
+        if self.mode.needs_flush_before(&record.topic, partition, &self.in_flight) {
             self.flush().await?;
         }
-        self.enqueue(record, partition)?;
+        self.mode
+            .enqueue(record, partition, &mut self.in_flight)
+            .map_err(|error| self.failure(Sending::Rejected(&error)))?;
         if alone {
-            self.flush().await.inspect_err(|_| drop(self.failure(None, Some(record))))?;
-            self.lessons.acquit(record);
+            if let Err(mut error) = self.flush().await {
+                // The first error says what happened. This call only learns from it.
+                error.retry_at_once |= self.failure(Sending::Alone(record)).retry_at_once;
+                return Err(error);
+            }
+            self.refusals.clear_suspect(record);
         }
         Ok(())
     }
 
+    /// Waits until every record has its report.
     async fn flush(&mut self) -> Result<()> {
-        while self.ledger.outstanding() > 0 {
+        while self.in_flight.ledger.outstanding() > 0 {
             self.progress().await?;
         }
-        Ok(())
-    }
-
-    pub(super) fn enqueue(&mut self, record: &Record, partition: i32) -> Result<()> {
-        self.in_transaction |= self.idempotent.is_none();
-        let batch = self.ledger.admit();
-        let bytes = self
-            .idempotent
-            .as_mut()
-            .unwrap_or(&mut self.transactional)
-            .enqueue(record, partition, batch)
-            .map_err(|error| self.failure(Some(&error), None))?;
-        self.bytes_in_flight += bytes;
         Ok(())
     }
 }

@@ -14,11 +14,13 @@ use rdkafka::{
 };
 use walpost_core::{Error, LARGEST_EVENT, Record, Result, ledger::Batch};
 
-use super::{lessons::Failure, outlets::Outlets, pump::Pump};
+use super::refusals::Failure;
 use crate::{
-    Context, Detached, Kafka, Topic, blocking,
-    cluster::{PATIENCE, look_up},
+    Context, Detached, Kafka, Topic,
+    blocking::{REQUEST_TIMEOUT, blocking},
+    cluster::look_up,
     config::misconfigured,
+    ffi::{EventQueue, TopicHandles},
 };
 
 /// What a record costs in librdkafka's queue, beside its bytes.
@@ -26,12 +28,11 @@ const RECORD_OVERHEAD: usize = 400;
 /// Bounds how long a dead relay's open transaction can hold up consumers when none takes over.
 const TRANSACTION_TIMEOUT_MS: &str = "30000";
 /// Half of librdkafka's wait after it has begun a transaction too early.
-const LONGEST_REST: Duration = Duration::from_millis(10);
+const LONGEST_PAUSE: Duration = Duration::from_millis(10);
 
 pub struct Producer {
-    // Declared first, so that they are dropped first.
-    pump: Pump,
-    outlets: Outlets,
+    events: EventQueue,
+    topics: TopicHandles,
     client: Arc<Detached<BaseProducer<Reporter>>>,
 }
 
@@ -43,6 +44,13 @@ pub struct Reports {
     pub bytes: usize,
     pub last_offset: i64,
     pub failures: Vec<Failure>,
+}
+
+impl Reports {
+    /// How many records were acknowledged, of either batch.
+    pub fn successes(&self) -> u64 {
+        self.acknowledged.iter().sum()
+    }
 }
 
 struct Reporter {
@@ -79,10 +87,11 @@ impl Producer {
         let client: BaseProducer<Reporter> = config
             .create_with_context(Reporter { context: Context::new(kafka), reports: Mutex::default() })
             .map_err(misconfigured)?;
+        let client = Arc::new(Detached::new(client));
         Ok(Self {
-            pump: Pump::new(client.client()),
-            outlets: Outlets::new(client.client()),
-            client: Arc::new(Detached::new(client)),
+            events: EventQueue::new(client.clone()),
+            topics: TopicHandles::new(client.clone()),
+            client,
         })
     }
 
@@ -93,7 +102,9 @@ impl Producer {
     /// Has the broker create the topic, if it does that.
     pub fn look_up(&self, topic: &str) -> impl Future<Output = Result<Topic>> + use<> {
         let topic = topic.to_owned();
-        self.call(format!("look up topic {topic}"), move |client| look_up(client.client(), &topic, PATIENCE))
+        self.call(format!("look up topic {topic}"), move |client| {
+            look_up(client.client(), &topic, REQUEST_TIMEOUT)
+        })
     }
 
     /// Fences every earlier producer with this id, and ends its transaction. From then on a
@@ -101,8 +112,8 @@ impl Producer {
     pub async fn fence(&self) -> Result<()> {
         self.serving(self.call("take over Kafka's transactions".into(), |client| {
             // With no broker connected yet, librdkafka would look for the coordinator only after 500 ms.
-            client.client().fetch_cluster_id(PATIENCE);
-            client.init_transactions(PATIENCE)?;
+            client.client().fetch_cluster_id(REQUEST_TIMEOUT);
+            client.init_transactions(REQUEST_TIMEOUT)?;
             client.begin_transaction()
         }))
         .await
@@ -114,18 +125,18 @@ impl Producer {
         loop {
             tokio::select! {
                 outcome = &mut call => return outcome,
-                () = self.events() => drop(self.take_reports()),
+                () = self.ready() => drop(self.take_reports()),
             }
         }
     }
 
     /// Call it only when every report has come, or rdkafka waits for them in steps of 100 ms.
-    pub fn commit(&self) -> impl Future<Output = Result<()>> + use<> {
-        self.call("commit to Kafka".into(), |client| {
+    pub fn commit(&self, timeout: Duration) -> impl Future<Output = Result<()>> + use<> {
+        self.call("commit to Kafka".into(), move |client| {
             let start = Instant::now();
-            client.commit_transaction(super::STALL_LIMIT)?;
+            client.commit_transaction(timeout)?;
             // The broker answers after one write, and refuses the next transaction until it has made two more.
-            std::thread::sleep((start.elapsed() * 3 / 2).min(LONGEST_REST));
+            std::thread::sleep((start.elapsed() * 3 / 2).min(LONGEST_PAUSE));
             client.begin_transaction()
         })
     }
@@ -142,24 +153,24 @@ impl Producer {
     /// Returns the bytes that the record takes up until its report comes.
     pub fn enqueue(&mut self, record: &Record, partition: i32, batch: Batch) -> Result<usize, KafkaError> {
         let size = record.size() + RECORD_OVERHEAD;
-        self.outlets.send(record, partition, size << 1 | usize::from(batch.0)).map(|()| size)
+        self.topics.send(record, partition, size << 1 | usize::from(batch.0)).map(|()| size)
     }
 
     /// Resolves when there is something to take. It may be cancelled.
-    pub async fn events(&self) {
-        self.pump.events().await;
+    pub async fn ready(&self) {
+        self.events.ready().await;
     }
 
     pub fn take_reports(&self) -> Reports {
-        while self.pump.has_events() {
+        while self.events.has_events() {
             self.client.poll(Duration::ZERO);
         }
         std::mem::take(&mut self.client.context().reports.lock().expect("no holder panics"))
     }
 
     /// Why the producer has stopped working. Call it only in order to drop the producer.
-    pub fn cause_of_death(&self) -> Option<(Code, Error)> {
-        // The report that names the culprit can come just after those of its bystanders.
+    pub fn fatal_error(&self) -> Option<(Code, Error)> {
+        // The report that names the culprit can come just after those of the records purged with it.
         self.client.flush(Duration::from_millis(100)).ok();
         // In a failed transaction every call answers with the failure, and this one sends nothing.
         let aborted = || match self.client.begin_transaction() {
@@ -198,7 +209,8 @@ impl ProducerContext for Reporter {
         let (code, message) = match result {
             Ok(message) if message.offset() >= 0 => {
                 reports.acknowledged[tag & 1] += 1;
-                return reports.last_offset = message.offset();
+                reports.last_offset = message.offset();
+                return;
             }
             // When a batch fails and the next succeeds, librdkafka reports both as delivered. But a
             // partition takes any sequence number from a producer that it does not know, so only an

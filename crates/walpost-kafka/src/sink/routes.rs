@@ -1,4 +1,4 @@
-//! What the courier knows of each topic that it sends to.
+//! What the sink knows of each topic that it sends to.
 
 use std::{
     collections::VecDeque,
@@ -11,14 +11,15 @@ use tokio_util::task::AbortOnDropHandle;
 use tracing::warn;
 use walpost_core::{BadEvent, Error, Record, Result, outbox::Partitioner};
 
-use super::{Outcome, lessons, producer::Producer};
+use super::{
+    producer::Producer,
+    refusals::{self, Outcome},
+};
 use crate::{Cluster, Topic, TopicRules, partition};
 
 /// How long a broker gets to create a topic on its own.
 const AUTO_CREATION: Duration = Duration::from_secs(2);
 const REFRESH_EVERY: Duration = Duration::from_secs(30);
-/// A partition may have forgotten a producer that was silent for so long. Kafka's default is a day.
-const FORGOTTEN_AFTER: Duration = Duration::from_secs(600);
 /// Records without a key stay with one partition for this many bytes, as in the Java client.
 const STICKY_BYTES: usize = 16 << 10;
 
@@ -34,14 +35,6 @@ pub struct Route {
     partitions: i32,
     pub rules: TopicRules,
     keyless_bytes: usize,
-    acquaintances: HashMap<i32, Acquaintance>,
-}
-
-/// Since when a partition has known the producer.
-struct Acquaintance {
-    /// The courier's round in which its first record was sent.
-    round: u64,
-    last_sent: Instant,
 }
 
 impl Routes {
@@ -65,7 +58,7 @@ impl Routes {
                     break (count, cluster.rules(topic).await?.unwrap_or_default());
                 }
                 Topic::Partitions(count) => break (count, rules.unwrap_or_default()),
-                Topic::Denied => return Ok(Some(Outcome::Blocked(lessons::denied(topic)))),
+                Topic::Denied => return Ok(Some(Outcome::Blocked(refusals::denied(topic)))),
                 Topic::Missing if start.elapsed() < AUTO_CREATION => {
                     sleep(Duration::from_millis(5) + start.elapsed() / 4).await
                 }
@@ -86,7 +79,7 @@ impl Routes {
                 "topic {topic} allows unclean leader election, so Kafka can lose events that it has acknowledged"
             );
         }
-        let route = Route { partitions, rules, keyless_bytes: 0, acquaintances: HashMap::default() };
+        let route = Route { partitions, rules, keyless_bytes: 0 };
         self.routes.insert(topic.to_owned(), route);
         self.looked_up.push_back((Instant::now(), topic.to_owned()));
         Ok(None)
@@ -122,7 +115,7 @@ impl Route {
     ) -> Result<i32, BadEvent> {
         let (size, topic) = (record.size(), &record.topic);
         if self.rules.max_bytes.is_some_and(|limit| size > limit && !compressed) {
-            return Err(lessons::too_large(record, self.rules.max_bytes));
+            return Err(refusals::too_large(record, self.rules.max_bytes));
         }
         if self.rules.compacted && record.key.get().is_none() {
             return Err(BadEvent(format!("its key is NULL, and topic {topic} is compacted")));
@@ -136,21 +129,6 @@ impl Route {
             None => {
                 self.keyless_bytes += size;
                 Ok((self.keyless_bytes / STICKY_BYTES % self.partitions as usize) as i32)
-            }
-        }
-    }
-
-    /// Notes a record for `partition`, and says whether it follows a first record of this `round`,
-    /// which may still lack its report.
-    pub fn follows_first_record(&mut self, partition: i32, round: u64, now: Instant) -> bool {
-        match self.acquaintances.get_mut(&partition) {
-            Some(known) if now - known.last_sent < FORGOTTEN_AFTER => {
-                known.last_sent = now;
-                known.round == round
-            }
-            _ => {
-                self.acquaintances.insert(partition, Acquaintance { round, last_sent: now });
-                false
             }
         }
     }

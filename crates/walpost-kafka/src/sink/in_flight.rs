@@ -1,0 +1,63 @@
+//! Keeps count of what was handed to Kafka and is not yet stored, in either delivery mode.
+
+use std::time::Duration;
+
+use tokio::time::Instant;
+use walpost_core::ledger::{Acknowledged, Batch, Confirmable, Ledger};
+
+use super::{producer::Reports, refusals::Failure};
+
+/// A sink that has waited this long for Kafka gives up, so that its relay lets go of the lock.
+pub const STALL_LIMIT: Duration = Duration::from_secs(20);
+
+pub struct InFlight {
+    pub ledger: Ledger,
+    /// The memory of the records that await their reports.
+    pub bytes: usize,
+    /// The reports that were errors. One is enough to end the sink.
+    pub failures: Vec<Failure>,
+    /// What the last stored batch allows, until it is taken.
+    pub stored: Option<Confirmable>,
+    /// [`STALL_LIMIT`] counts from here.
+    pub last_progress: Instant,
+}
+
+impl InFlight {
+    pub fn new() -> Self {
+        Self {
+            ledger: Ledger::default(),
+            bytes: 0,
+            failures: Vec::new(),
+            stored: None,
+            last_progress: Instant::now(),
+        }
+    }
+
+    /// Whether Kafka owes a report or a commit.
+    pub fn is_waiting(&self) -> bool {
+        self.ledger.is_sealed() || self.ledger.outstanding() > 0
+    }
+
+    /// Starts the stall clock, unless it is running.
+    pub fn start_waiting(&mut self) {
+        if !self.is_waiting() {
+            self.last_progress = Instant::now();
+        }
+    }
+
+    /// Takes in the reports of records that the ledger has admitted.
+    pub fn count(&mut self, reports: Reports) {
+        self.ledger.acknowledge(Batch(false), reports.acknowledged[0]);
+        self.ledger.acknowledge(Batch(true), reports.acknowledged[1]);
+        self.failures.extend(reports.failures);
+        self.bytes -= reports.bytes;
+        if reports.bytes > 0 {
+            self.last_progress = Instant::now();
+        }
+    }
+
+    /// Kafka has committed the sealed batch.
+    pub fn mark_stored(&mut self, acknowledged: Acknowledged) {
+        self.stored = Some(self.ledger.stored(acknowledged));
+    }
+}
