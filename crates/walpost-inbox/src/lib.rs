@@ -18,12 +18,13 @@ mod writer;
 pub use config::{InboxConfig, Settings, Target};
 pub use handler::{Function, Handler, Table, restore_settings};
 pub use record::Record;
+use session::End;
 pub use store::{binary::Array, schema::Schema};
 use tokio_util::sync::CancellationToken;
 use walpost_core::Result;
 use walpost_kafka::Kafka;
 use walpost_postgres::Postgres;
-use walpost_runtime::{Reload, Until};
+use walpost_runtime::{Reload, Until, interrupted};
 pub use watch::{Part, Watch};
 
 pub struct Inbox {
@@ -37,7 +38,8 @@ impl Inbox {
         Self { postgres, kafka, settings }
     }
 
-    /// Consumes until `stop` is cancelled or, with [`Until::Drained`], until it has caught up.
+    /// Consumes until `stop` is cancelled or, with [`Until::Drained`], until it has caught up. A
+    /// drain that is stopped before that is [`interrupted`].
     pub async fn run(
         &self,
         mut handler: impl Handler,
@@ -47,10 +49,16 @@ impl Inbox {
     ) -> Result<()> {
         let (group, part) = (&self.settings.group, watch.part());
         let meters = watch.metrics.of(group);
+        let mut end = End::Stopped;
         let attempt = async || {
             let outcome = session::run(self, &mut handler, until, (part, &meters), stop).await;
-            outcome.map_err(|error| error.context(format!("inbox {group}")))
+            end = outcome.map_err(|error| error.context(format!("inbox {group}")))?;
+            Ok(())
         };
-        part.supervise(stop, attempt).await
+        part.supervise(stop, attempt).await?;
+        if until == Until::Drained && end != End::Drained {
+            return Err(interrupted());
+        }
+        Ok(())
     }
 }

@@ -38,13 +38,20 @@ struct Session<'a> {
 /// The end of each partition.
 type Ends<'a> = HashMap<(&'a str, i32), i64>;
 
+/// How a session ended that had no fault.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum End {
+    Drained,
+    Stopped,
+}
+
 pub async fn run(
     inbox: &Inbox,
     handler: &mut impl Handler,
     until: Until,
     (part, meters): (Part<'_>, &Meters),
     stop: &CancellationToken,
-) -> Result<()> {
+) -> Result<End> {
     let settings = &inbox.settings;
     let open = async {
         let kafka = (inbox.kafka)()?;
@@ -60,14 +67,14 @@ pub async fn run(
         ))
     };
     let Some((session, connection, spare)) = stop.run_until_cancelled(open).await.transpose()? else {
-        return Ok(());
+        return Ok(End::Stopped);
     };
     let pid = connection.pid;
     // A transaction that is cut short is rolled back, offsets and all.
     let outcome = tokio::select! {
-        outcome = session.consume(Writer::new(connection, handler, settings, meters), until) => outcome,
+        outcome = session.consume(Writer::new(connection, handler, settings, meters), until) => outcome.map(|()| End::Drained),
         Err(error) = session.chores(spare, pid) => Err(error),
-        () = stop.cancelled() => Ok(()),
+        () = stop.cancelled() => Ok(End::Stopped),
     };
     meters.connected.set(0);
     meters.partitions.set(0);

@@ -320,6 +320,46 @@ fn balances_are_exact_from_outbox_to_inbox_while_every_part_is_killed() {
 }
 
 #[test]
+fn a_signal_before_a_drain_is_done_is_no_success() {
+    let scene = scene(BANK, 1, PAY);
+    pay(&scene, [1]);
+    let blocker = scene.postgres.db(&scene.name);
+    blocker.run("BEGIN; LOCK calls");
+    let inbox = scene.spawn(&["inbox", "--drain"]).says("assigned");
+    inbox.signal(Signal::SIGTERM);
+    inbox.wait().exits(1).saying("before the work was done");
+
+    blocker.run("ROLLBACK");
+    drain(&scene).exits(0);
+    assert_eq!(scene.db.number("SELECT count(*) FROM calls"), 1);
+}
+
+#[test]
+fn a_signal_before_a_drain_has_sent_its_replies_is_no_success() {
+    let ddl = "CREATE FUNCTION step(command jsonb) RETURNS jsonb LANGUAGE sql AS 'SELECT command'";
+    let scene = scene(ddl, 1, "participant = 'step'");
+    // The relay of the replies cannot finish its slot while a transaction is open.
+    let blocker = scene.postgres.db(&scene.name);
+    blocker.run("BEGIN; SELECT pg_current_xact_id()");
+    let inbox = scene.spawn(&["inbox", "--drain"]);
+    eventually("the relay has begun its slot", || {
+        scene.db.holds("SELECT count(*) > 0 FROM pg_replication_slots WHERE database = current_database()")
+    });
+    inbox.signal(Signal::SIGTERM);
+    inbox.wait().exits(1).saying("before the work was done");
+}
+
+#[test]
+fn a_drain_reports_the_inbox_that_failed_and_not_those_that_it_stopped() {
+    let failing = "[[inbox]]\ntopics = ['other']\ngroup = '$NAME'\ntable = 'absent'";
+    let scene = scene(BANK, 1, &format!("{PAY}\n{failing}"));
+    pay(&scene, [1]);
+    let blocker = scene.postgres.db(&scene.name);
+    blocker.run("BEGIN; LOCK calls");
+    drain(&scene).exits(2).saying("absent does not exist");
+}
+
+#[test]
 fn a_set_up_that_cannot_work_is_refused_with_its_remedy() {
     let ddl = "CREATE TABLE odd (value int); CREATE TABLE needy (value bytea, owner text NOT NULL); CREATE TABLE bare (n int);
         CREATE FUNCTION picky(text, bytea, bytea, jsonb) RETURNS void STRICT LANGUAGE sql AS ''";

@@ -1,12 +1,12 @@
 //! `walpost inbox`.
 
 use clap::{Args, builder::BoolishValueParser};
-use futures_util::future::{FutureExt, LocalBoxFuture, join_all};
+use futures_util::{FutureExt, StreamExt, future::LocalBoxFuture, stream::FuturesUnordered};
 use tokio_util::sync::CancellationToken;
 use walpost_core::{Error, Result};
 use walpost_inbox::{Inbox, InboxConfig, Settings, Target, Watch};
 use walpost_relay::Relay;
-use walpost_runtime::{Checklist, Until};
+use walpost_runtime::{Checklist, Until, interrupted};
 use walpost_saga::{Participant, outbox};
 
 use crate::{Status, cli, config::Config, http};
@@ -100,11 +100,20 @@ pub(super) async fn jobs<'a>(
     Ok(inboxes.into_iter().map(job).collect())
 }
 
-/// Runs the jobs to their ends. One that fails stops the others in good order.
+/// Runs the jobs to their ends. One that fails stops the others in good order, and its error is
+/// the one returned: that a job was interrupted is the least that can be said.
 pub(super) async fn together(
     jobs: impl IntoIterator<Item = Job<'_>>,
     stop: &CancellationToken,
 ) -> Result<()> {
-    let watched = jobs.into_iter().map(|job| job.map(|outcome| outcome.inspect_err(|_| stop.cancel())));
-    join_all(watched).await.into_iter().collect()
+    let mut running: FuturesUnordered<_> = jobs.into_iter().collect();
+    let mut failure = None;
+    while let Some(outcome) = running.next().await {
+        let Err(error) = outcome else { continue };
+        stop.cancel();
+        if failure.as_ref().is_none_or(|earlier| *earlier == interrupted()) {
+            failure = Some(error);
+        }
+    }
+    failure.map_or(Ok(()), Err)
 }
