@@ -157,6 +157,20 @@ fn twenty_kills_lose_nothing_at_least_once() {
     survives_twenty_kills(Mode::AtLeastOnce);
 }
 
+/// The id of the last event of each transaction that the slot holds.
+fn last_ids_in_slot(scene: &Scene) -> Vec<i64> {
+    let slot = &scene.name;
+    let idle = format!("SELECT NOT active FROM pg_replication_slots WHERE slot_name = '{slot}'");
+    eventually("the slot is free", || scene.db.holds(&idle));
+    // An Insert's first cell follows 13 bytes, of which the last is its length.
+    let sql = format!(
+        "SELECT max(encode(substr(data, 14, get_byte(data, 12)), 'escape')::int8)
+        FROM pg_logical_slot_peek_binary_changes('{slot}', NULL, NULL, 'proto_version', '1', 'publication_names', '{slot}')
+        WHERE get_byte(data, 0) = ascii('I') GROUP BY xid::text"
+    );
+    scene.db.column(&sql).iter().map(|id| id.parse().unwrap()).collect()
+}
+
 #[test]
 fn sigterm_drains_so_that_no_mode_sends_a_duplicate() {
     let scene = Scene::new(OUTBOX).begun();
@@ -164,9 +178,13 @@ fn sigterm_drains_so_that_no_mode_sends_a_duplicate() {
     for mode in [Mode::BOTH; 3].concat() {
         let relay = scene.relay(&mode.flags());
         workload.advance(30);
-        let before = scene.confirmed();
         relay.stop();
-        assert!(scene.confirmed() >= before);
+        let delivered = scene.ids();
+        let unconfirmed = last_ids_in_slot(&scene);
+        assert!(
+            unconfirmed.iter().all(|id| !delivered.contains(id)),
+            "the slot still holds a transaction that Kafka has whole"
+        );
     }
     let written = workload.finish();
     let end = scene.db.wal_end();
