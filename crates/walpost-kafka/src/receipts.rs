@@ -4,10 +4,7 @@
 use std::{ops::ControlFlow, time::Duration};
 
 use rdkafka::Message;
-use walpost_core::{
-    Error, Result,
-    receipt::{self, Receipt},
-};
+use walpost_core::{Error, Result, receipt::Receipt};
 
 use crate::{Cluster, TopicRules, reader::OffsetRange};
 
@@ -61,8 +58,9 @@ pub struct Due {
 
 /// An outbox's receipts from offset `from` on that were written before `cutoff`, in milliseconds
 /// since 1970.
-pub async fn due(cluster: &Cluster, outbox: &str, from: i64, cutoff: i64) -> Result<Due> {
-    let (topic, outbox) = (cluster.kafka.name.receipt_topic(), outbox.to_owned());
+pub async fn due(cluster: &Cluster, outbox_id: &str, from: i64, cutoff: i64) -> Result<Due> {
+    let topic = cluster.kafka.name.receipt_topic();
+    let outbox_id = outbox_id.to_owned();
     let mut offsets = cluster.stable_extent(&topic, 0).await?;
     // An offset past the end is from a topic that has been made anew.
     if from <= offsets.end {
@@ -73,16 +71,16 @@ pub async fn due(cluster: &Cluster, outbox: &str, from: i64, cutoff: i64) -> Res
         cluster.fold_until(&topic, vec![OffsetRange { partition: 0, offsets }], due, move |due, message| {
             due.more = due.rows >= ROWS_PER_READ;
             if !due.more && message.timestamp().to_millis() < Some(cutoff) {
-                if message.key() != Some(outbox.as_bytes()) {
+                if message.key() != Some(outbox_id.as_bytes()) {
                     return ControlFlow::Continue(());
                 }
-                match serde_json::from_slice::<Receipt>(message.payload().unwrap_or_default()) {
-                    Ok(receipt) if receipt.version == receipt::VERSION => {
+                match Receipt::decode(message.payload().unwrap_or_default()) {
+                    Some(receipt) => {
                         due.rows += receipt.keys.len();
                         due.receipts.push(receipt);
                         return ControlFlow::Continue(());
                     }
-                    _ => due.unreadable = true,
+                    None => due.unreadable = true,
                 }
             }
             due.next = message.offset();

@@ -82,7 +82,7 @@ impl<'a> Post<'a> {
                 if mapper.outbox.delete_after().is_some()
                     && self.late.as_ref().is_none_or(|late| late.job != REPLAY)
                 {
-                    self.courier.receipts.add(mapper, row);
+                    self.courier.receipts.add(&mapper.outbox.name(), mapper, row);
                 }
                 Ok(Fate::Sent)
             }

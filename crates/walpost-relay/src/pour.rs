@@ -9,7 +9,7 @@ use tracing::info;
 use walpost_core::{Error, Field, Result, mapping::Mapper, row::Row};
 use walpost_postgres::{
     Connection,
-    cleanup::Keys,
+    cleanup::DeliveredRows,
     scan::{Cursor, Rows, Scan},
 };
 
@@ -39,7 +39,7 @@ pub struct Batch {
     /// `None` if no row was dealt with.
     pub cursor: Option<Cursor>,
     /// The rows that were sent, if they are to be cleaned up.
-    pub keys: Keys,
+    pub keys: DeliveredRows,
     pub last: bool,
     /// The event that follows cannot be sent.
     pub stopped: Option<Error>,
@@ -93,7 +93,7 @@ impl<'c> Pour<'c> {
                     Fate::Sent => {
                         batch.sent += 1;
                         if self.collect_keys {
-                            batch.keys.push(&row, &self.mapper.key);
+                            batch.keys.push(&self.mapper, &row);
                         }
                     }
                     Fate::LeftOut | Fate::SetAside => {}

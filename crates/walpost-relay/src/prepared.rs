@@ -59,7 +59,7 @@ impl Prepared {
             )),
         };
         prepared.mapper().fits().map_err(explain)?;
-        let layout = Layout { source: &outbox.source, columns: &table.columns };
+        let layout = Layout::new(&outbox.source, &table.columns);
         let find = |name: &String, needed_by| layout.column(name, needed_by).map_err(explain);
         prepared.key = match outbox.primary_key.as_slice() {
             [] => table
@@ -80,12 +80,13 @@ impl Prepared {
 
     /// For rows that are scanned now, and for messages.
     pub fn mapper(&self) -> Mapper {
-        self.mapper_for(self.table.as_ref().map_or_else(message::columns, |table| table.columns.clone()))
+        let columns = self.table.as_ref().map_or_else(message::columns, |table| table.columns.clone());
+        Mapper::new(&self.outbox, columns, &self.names(&self.key))
     }
 
     /// For rows that had `columns` when they were written.
     pub fn mapper_for(&self, columns: Vec<Column>) -> Mapper {
-        Mapper::new(&self.outbox, columns, &self.names(&self.key))
+        Mapper::for_older_layout(&self.outbox, columns, &self.names(&self.key))
     }
 
     pub fn names(&self, columns: &[usize]) -> Vec<String> {

@@ -3,6 +3,7 @@
 mod bad_events;
 mod brokers;
 mod changes;
+mod cleanup;
 mod debezium;
 mod delivery;
 mod examples;

@@ -113,7 +113,8 @@ impl Expression {
     }
 
     /// One of the columns must exist. The others may be missing, so that `new ?? old` reads the
-    /// rows from both sides of a rename.
+    /// rows from both sides of a rename. In an older layout any operand will do, so that
+    /// `new ?? 'none'` reads the rows from before `new` was added.
     pub fn bind(&self, layout: Layout, needed_by: &str) -> Result<Expression<Bound>> {
         let (mut operands, mut missing) = (Vec::new(), None);
         for operand in &self.operands {
@@ -122,8 +123,9 @@ impl Expression {
                 Err(error) => missing = missing.or(Some(error)),
             }
         }
+        let suffices = |bound: &Bound| layout.older || matches!(bound, Bound::Column { .. });
         match missing {
-            Some(error) if !operands.iter().any(|bound| matches!(bound, Bound::Column { .. })) => Err(error),
+            Some(error) if !operands.iter().any(suffices) => Err(error),
             _ => Ok(Expression { operands, conversions: self.conversions.clone() }),
         }
     }

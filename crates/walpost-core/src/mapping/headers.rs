@@ -8,11 +8,7 @@ use serde::{
 };
 
 use super::{Layout, Template, json, template::BoundTemplate, text};
-use crate::{
-    BadEvent, Field, Headers, Result,
-    outbox::Source,
-    row::{self, Row},
-};
+use crate::{BadEvent, Field, Headers, Result, outbox::Source, row::Row};
 
 const TRACE_HEADERS: [&str; 2] = ["traceparent", "tracestate"];
 
@@ -98,7 +94,8 @@ impl HeaderEncoder {
             named: named.0.iter().map(bind).collect::<Result<_>>()?,
             spread,
             trace: TRACE_HEADERS.into_iter().filter_map(trace).collect(),
-            span_context: row::find(layout.columns, "tracingspancontext")
+            span_context: layout
+                .find("tracingspancontext")
                 .filter(|_| matches!(layout.source, Source::Table(_))),
             scratch: Default::default(),
         })

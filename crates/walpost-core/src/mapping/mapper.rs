@@ -1,11 +1,14 @@
 //! An outbox bound to one layout. Streamed, scanned and redriven rows all pass through it.
 
+use std::cell::RefCell;
+
+use sha2::{Digest, Sha256};
 use xxhash_rust::xxh3::Xxh3Default;
 
 use super::{Encoder, Layout, expression::Bound, filter::Condition, json};
 use crate::{
     BadEvent, LARGEST_EVENT, Record, Result,
-    outbox::{Outbox, Source},
+    outbox::{AfterDelivery, Outbox, Source},
     row::{self, Column, Row, message},
 };
 
@@ -14,6 +17,8 @@ pub struct Mapper {
     pub columns: Vec<Column>,
     /// The columns that identify a row; none if the table has no key.
     pub key: Vec<usize>,
+    /// The other columns that the mapping and the filter read, without the one that clean-up marks.
+    pub hashed: Vec<usize>,
     filter: Option<Condition<Bound>>,
     /// An error here means that the layout does not fit the mapping. It is raised by the first row
     /// that is to be sent, so that all before that row are delivered.
@@ -22,14 +27,32 @@ pub struct Mapper {
 }
 
 impl Mapper {
+    /// For the table as it is now, where a missing column is taken for a typo.
     pub fn new(outbox: &Outbox, columns: Vec<Column>, key: &[String]) -> Self {
-        let layout = Layout { source: &outbox.source, columns: &columns };
+        Self::bind(outbox, columns, key, false)
+    }
+
+    /// For rows that had `columns` when they were written. An expression passes over the columns
+    /// that they lack, as long as it has an operand left.
+    pub fn for_older_layout(outbox: &Outbox, columns: Vec<Column>, key: &[String]) -> Self {
+        Self::bind(outbox, columns, key, true)
+    }
+
+    fn bind(outbox: &Outbox, columns: Vec<Column>, key: &[String], older: bool) -> Self {
+        let used = RefCell::default();
+        let layout = Layout { source: &outbox.source, columns: &columns, older, used: Some(&used) };
         let (filter, encoder) = match outbox.filter.as_ref().map(|filter| filter.bind(layout)).transpose() {
             Ok(filter) => (filter, outbox.mapping.bind(layout)),
             Err(misfit) => (None, Err(misfit)),
         };
-        let key = key.iter().map(|name| row::find(&columns, name)).collect::<Option<_>>().unwrap_or_default();
-        Self { outbox: outbox.clone(), columns, key, filter, encoder, memo: json::Memo::default() }
+        let key: Vec<_> =
+            key.iter().map(|name| row::find(&columns, name)).collect::<Option<_>>().unwrap_or_default();
+        let marked = match &outbox.after_delivery {
+            AfterDelivery::Mark { column, .. } => row::find(&columns, column),
+            _ => None,
+        };
+        let hashed = used.take().into_iter().filter(|at| !key.contains(at) && Some(*at) != marked).collect();
+        Self { outbox: outbox.clone(), columns, key, hashed, filter, encoder, memo: json::Memo::default() }
     }
 
     /// Says how the layout does not fit the mapping.
@@ -86,6 +109,25 @@ impl Mapper {
         format!("{:032x}", self.identity(row))
     }
 
+    /// Tells the row from a later one with the same key: 64 bits of the SHA-256 of its key and its
+    /// [`Self::hashed`] columns, in hex. Receipts store it, and clean-up computes the same in SQL.
+    pub fn row_hash(&self, row: &Row) -> String {
+        let mut hasher = Sha256::new();
+        for &at in self.key.iter().chain(&self.hashed) {
+            let cell = row.cell(at);
+            hasher.update(if cell.is_none() { b"1" } else { b"0" });
+            hasher.update(cell.unwrap_or_default());
+            // PostgreSQL's text never holds a NUL.
+            hasher.update(b"\0");
+        }
+        const_hex::encode(&hasher.finalize()[..8])
+    }
+
+    /// The names of `columns`, such as [`Self::key`].
+    pub fn names(&self, columns: &[usize]) -> impl Iterator<Item = &String> {
+        columns.iter().map(|&at| &self.columns[at].name)
+    }
+
     /// Names the event for people, by its key or id, and never by its payload.
     pub fn describe(&self, row: &Row) -> String {
         let id = match self.outbox.source {
@@ -114,4 +156,60 @@ fn passes(filter: Option<&Condition<Bound>>, row: &Row) -> Result<bool, BadEvent
 fn message_id(row: &Row) -> Option<String> {
     let id = json::at(row.cell(message::FIELDS).or(row.cell(message::CONTENT))?, &["id"]).ok()??;
     Some(String::from_utf8_lossy(&json::unquoted(id).ok()??).into_owned())
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::{Value, json};
+
+    use super::*;
+    use crate::{
+        outbox::OutboxConfig,
+        row::{OwnedRow, types},
+    };
+
+    fn outbox(mut config: Value) -> Outbox {
+        config["topic"] = json!("events");
+        config["key"] = json!("{id}");
+        config["headers"] = json!({});
+        Outbox::try_from(serde_json::from_value::<OutboxConfig>(config).unwrap()).unwrap()
+    }
+
+    fn columns(names: &[&str]) -> Vec<Column> {
+        names.iter().map(|name| Column::new(name, types::TEXT)).collect()
+    }
+
+    #[test]
+    fn a_default_stands_in_for_a_column_that_an_older_layout_lacks() {
+        let outbox = outbox(json!({ "value": "{new ?? 'none'}", "filter": "new ?? 'none' = 'none'" }));
+        let mut mapper = Mapper::for_older_layout(&outbox, columns(&["id"]), &[]);
+        let mut record = Record::default();
+        assert_eq!(mapper.map(&OwnedRow::from_iter([Some("7")]).row(None), &mut record), Ok(true));
+        assert_eq!(record.value.get(), Some(&b"none"[..]));
+    }
+
+    #[test]
+    fn a_default_hides_no_typo_and_a_bare_column_must_exist_in_every_layout() {
+        for config in
+            [json!({ "value": "{nwe ?? 'none'}" }), json!({ "value": "", "filter": "nwe ?? 'a' = 'a'" })]
+        {
+            let misfit = Mapper::new(&outbox(config), columns(&["id", "new"]), &[]).fits().unwrap_err();
+            assert!(misfit.message.contains("no column \"nwe\""), "{misfit}");
+        }
+        for config in [json!({ "value": "{new}" }), json!({ "value": "", "filter": "new IS NULL" })] {
+            let misfit = Mapper::for_older_layout(&outbox(config), columns(&["id"]), &[]).fits().unwrap_err();
+            assert!(misfit.message.contains("no column \"new\""), "{misfit}");
+        }
+    }
+
+    #[test]
+    fn the_hash_covers_what_the_mapping_and_the_filter_read_but_not_the_mark() {
+        let outbox =
+            outbox(json!({ "filter": "kind = 'a' AND sent IS NULL", "after_delivery": { "mark": "SENT" } }));
+        let columns =
+            columns(&["id", "unused", "kind", "payload", "sent", "traceparent", "tracingspancontext"]);
+        let mapper = Mapper::new(&outbox, columns, &["id".into()]);
+        let hashed: Vec<_> = mapper.names(&mapper.hashed).collect();
+        assert_eq!(hashed, ["kind", "payload", "traceparent", "tracingspancontext"]);
+    }
 }

@@ -11,7 +11,7 @@ mod template;
 mod templates;
 pub mod text;
 
-use std::fmt::Debug;
+use std::{cell::RefCell, collections::BTreeSet, fmt::Debug};
 
 pub use cloudevents::CloudEvents;
 pub use filter::Filter;
@@ -51,12 +51,30 @@ pub struct Unrepeatable {
 pub struct Layout<'a> {
     pub source: &'a Source,
     pub columns: &'a [Column],
+    /// The table may have gained columns since, so a missing one need not be a typo.
+    older: bool,
+    /// Collects the columns that are looked up.
+    used: Option<&'a RefCell<BTreeSet<usize>>>,
 }
 
-impl Layout<'_> {
+impl<'a> Layout<'a> {
+    pub fn new(source: &'a Source, columns: &'a [Column]) -> Self {
+        Self { source, columns, older: false, used: None }
+    }
+
+    /// A mapping must find each column that it reads here or with [`Self::column`]: clean-up tells
+    /// rows apart by those columns.
+    pub fn find(&self, name: &str) -> Option<usize> {
+        let at = row::find(self.columns, name)?;
+        if let Some(used) = self.used {
+            used.borrow_mut().insert(at);
+        }
+        Some(at)
+    }
+
     /// Finds the column that `needed_by`, a part of the config, names.
     pub fn column(&self, name: &str, needed_by: &str) -> Result<usize> {
-        row::find(self.columns, name).ok_or_else(|| {
+        self.find(name).ok_or_else(|| {
             let names = || self.columns.iter().map(|column| column.name.as_str());
             let remedy = match nearest(name, names()) {
                 Some(near) => format!("write \"{near}\" for \"{name}\" there"),

@@ -10,7 +10,7 @@ use walpost_kafka::{
     Cluster, Refusals, Sink,
     letters::{self, DeadLetters, StoredLetter},
 };
-use walpost_postgres::cleanup::Keys;
+use walpost_postgres::cleanup::DeliveredRows;
 
 use super::{Workbench, clean_up};
 use crate::{
@@ -127,7 +127,7 @@ async fn redrive_batch(
     batch: &[&StoredLetter],
     done: &mut Redriven,
 ) -> Result<()> {
-    let mut keys: Vec<Keys> = bench.outboxes.iter().map(|_| Keys::default()).collect();
+    let mut keys: Vec<DeliveredRows> = bench.outboxes.iter().map(|_| DeliveredRows::default()).collect();
     let (mut sent, mut stopped) = (Vec::new(), None);
     for (StoredLetter { letter, .. }, body) in
         batch.iter().copied().zip(letters::bodies(&bench.cluster, batch).await?)
@@ -151,7 +151,7 @@ async fn redrive_batch(
         post.courier.close_letter(&letter.id).await?;
         sent.push(letter.id.clone());
         if !mapper.key.is_empty() {
-            keys[outbox].push(&row, &mapper.key);
+            keys[outbox].push(&mapper, &row);
         }
     }
     post.courier.commit(Vec::new()).await?;

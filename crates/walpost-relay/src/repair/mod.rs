@@ -14,7 +14,7 @@ use walpost_core::{Error, Result, TableName, mapping::Layout};
 use walpost_kafka::{Cluster, receipts};
 use walpost_postgres::{
     Connection, Primary,
-    cleanup::{self, Keys},
+    cleanup::{self, DeliveredRows},
     scan::Scan,
 };
 
@@ -57,7 +57,7 @@ impl Workbench {
 }
 
 /// Does for rows that a job has delivered what `after_delivery` asks.
-async fn clean_up(primary: &Primary, prepared: &Prepared, keys: Keys) -> Result<()> {
+async fn clean_up(primary: &Primary, prepared: &Prepared, keys: DeliveredRows) -> Result<()> {
     match prepared.cleanup.as_ref().filter(|_| prepared.cleans_at_once() && keys.rows() > 0) {
         Some(statement) => statement.run(&mut cleanup::connect(primary).await?, keys).await.map(drop),
         None => Ok(()),
@@ -95,7 +95,7 @@ impl Selection {
     /// The one that was named, or else `order_by`, or else the only timestamp that is never NULL.
     fn time_column(&self, prepared: &Prepared) -> Result<usize> {
         let columns = prepared.table.as_ref().map_or(&[][..], |table| &table.columns);
-        let layout = Layout { source: &prepared.outbox.source, columns };
+        let layout = Layout::new(&prepared.outbox.source, columns);
         let named = self.time_column.as_ref().map(|name| layout.column(name, "--time-column")).transpose()?;
         let always_set: Vec<_> =
             (0..columns.len()).filter(|&at| columns[at].is_time() && columns[at].not_null).collect();

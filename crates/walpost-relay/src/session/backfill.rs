@@ -13,7 +13,7 @@ use walpost_core::{
 use walpost_kafka::Cluster;
 use walpost_postgres::{
     Connection, Primary,
-    cleanup::{self, Keys},
+    cleanup::{self, DeliveredRows},
     scan::Scan,
     slot::Snapshot,
 };
@@ -129,15 +129,15 @@ impl Job<'_> {
         progress: &BackfillProgress,
         snapshot: &mut Connection,
         cluster: &Cluster,
-    ) -> Result<Keys> {
-        let mut keys = Keys::default();
+    ) -> Result<DeliveredRows> {
+        let mut keys = DeliveredRows::default();
         let Some(sent) = &progress.sent else { return Ok(keys) };
         let (mapper, set_aside) = (self.prepared.mapper(), janitor::SetAside::read(cluster).await?);
         let mut rows = scan.clone().after(progress.cleaned.as_ref()).through(sent).rows(snapshot).await?;
         while rows.advance().await? {
             let row = rows.row();
             if !self.streamed.contains(&mapper.identity(&row)) && set_aside.was_delivered(&mapper, &row) {
-                keys.push(&row, &mapper.key);
+                keys.push(&mapper, &row);
             }
         }
         Ok(keys)

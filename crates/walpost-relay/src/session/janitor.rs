@@ -12,7 +12,7 @@ use walpost_core::{Result, ledger::Confirmable, mapping::Mapper, row::Row};
 use walpost_kafka::{Cluster, letters::DeadLetters};
 use walpost_postgres::{
     Primary,
-    cleanup::{self, Keys},
+    cleanup::{self, DeliveredRows},
 };
 
 use crate::{meters::Meters, prepared::Prepared};
@@ -24,7 +24,7 @@ const PAUSE: Duration = Duration::from_millis(50);
 #[derive(Default)]
 pub struct Chores {
     /// For each outbox.
-    keys: Vec<Keys>,
+    keys: Vec<DeliveredRows>,
     xids: Vec<u32>,
 }
 
@@ -32,17 +32,17 @@ impl Chores {
     pub fn add(&mut self, outbox: usize, mapper: &Mapper, row: &Row) {
         // Rows from before the table had its key cannot be found by it.
         if let Some(commit) = row.commit.filter(|_| !mapper.key.is_empty()) {
-            self.of(outbox).push(row, &mapper.key);
+            self.of(outbox).push(mapper, row);
             self.xids.extend(Some(commit.transaction.xid).filter(|xid| self.xids.last() != Some(xid)));
         }
     }
 
     pub fn rows(&self) -> usize {
-        self.keys.iter().map(Keys::rows).sum()
+        self.keys.iter().map(DeliveredRows::rows).sum()
     }
 
-    fn of(&mut self, outbox: usize) -> &mut Keys {
-        self.keys.resize_with(self.keys.len().max(outbox + 1), Keys::default);
+    fn of(&mut self, outbox: usize) -> &mut DeliveredRows {
+        self.keys.resize_with(self.keys.len().max(outbox + 1), DeliveredRows::default);
         &mut self.keys[outbox]
     }
 

@@ -9,7 +9,7 @@ use walpost_core::{Result, checkpoint::Checkpoint};
 use walpost_kafka::{Cluster, receipts};
 use walpost_postgres::{
     Primary,
-    cleanup::{self, Keys},
+    cleanup::{self, DeliveredRows},
 };
 
 use crate::{meters::Meters, prepared::Prepared};
@@ -46,15 +46,13 @@ pub async fn run(
                 continue;
             };
             let cutoff = Timestamp::now().checked_sub(age).unwrap_or(Timestamp::MIN).as_millisecond();
-            let (columns, mut more) = (prepared.names(&prepared.key), true);
+            let mut more = true;
             while more {
                 let from = report.borrow().offsets[at];
                 let (due, mut keys) =
-                    (receipts::due(cluster, &prepared.name, from, cutoff).await?, Keys::default());
-                for receipt in due.receipts.into_iter().filter(|receipt| receipt.columns == columns) {
-                    for key in receipt.keys.iter().filter(|key| key.len() == columns.len()) {
-                        keys.push_cells(key.iter().map(|text| Some(text.as_bytes())));
-                    }
+                    (receipts::due(cluster, &prepared.name, from, cutoff).await?, DeliveredRows::default());
+                for receipt in &due.receipts {
+                    keys.push_receipt(receipt);
                 }
                 if keys.rows() > 0 {
                     let connection = match &mut connection {
