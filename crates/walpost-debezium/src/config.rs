@@ -1,17 +1,10 @@
 //! The `[debezium]` section of the config.
 
-use std::{str::FromStr, sync::Arc};
+use std::str::FromStr;
 
 use serde::{Deserialize, Serialize};
-use walpost_core::{
-    Error, Result,
-    outbox::{Outbox, OutboxConfig},
-};
 
-use crate::{
-    connect::{Converter, Format, Modes},
-    router::Router,
-};
+use crate::connect::{Converter, Format, Modes};
 
 /// What is left out is Debezium's default. The converters for keys and values have none.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -63,30 +56,6 @@ impl Default for DebeziumConfig {
             header_converter: Converter::of(Format::Simple),
             modes: Modes::default(),
         }
-    }
-}
-
-impl DebeziumConfig {
-    /// The outbox that `section` describes, making Debezium's records.
-    pub fn outbox(&self, section: OutboxConfig) -> Result<Outbox> {
-        let templates = [
-            ("topic", section.topic.is_some()),
-            ("key", section.key.is_some()),
-            ("value", section.value.is_some()),
-            ("headers", section.headers.is_some()),
-            ("headers_from", section.headers_from.is_some()),
-            ("partition", section.partition.is_some()),
-            ("partition_key", section.partition_key.is_some()),
-            ("timestamp", section.timestamp.is_some()),
-            ("cloudevents", section.cloudevents.is_some()),
-        ];
-        if let Some((name, _)) = templates.iter().find(|(_, given)| *given) {
-            return Err(Error::config(format!(
-                "an [[outbox]] sets {name}, but [debezium] makes the records"
-            ))
-            .help(format!("remove {name}, or the [debezium] section")));
-        }
-        Ok(Outbox { mapping: Arc::new(Router::new(self)?), ..Outbox::try_from(section)? })
     }
 }
 

@@ -6,6 +6,7 @@
 mod config;
 mod connect;
 pub mod import;
+mod outbox;
 pub mod properties;
 mod router;
 

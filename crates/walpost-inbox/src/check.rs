@@ -7,10 +7,10 @@ use walpost_runtime::Checklist;
 
 use crate::{
     Handler, Inbox,
-    feed::Feed,
+    consumer::GroupConsumer,
     store::{
         SCHEMA,
-        offsets::{self, Stored},
+        offsets::{self, StoredOffset},
     },
 };
 
@@ -24,7 +24,7 @@ impl Inbox {
         list.require("kafka", topics);
     }
 
-    async fn check_database(&self, handler: &mut impl Handler) -> Result<Vec<Stored>> {
+    async fn check_database(&self, handler: &mut impl Handler) -> Result<Vec<StoredOffset>> {
         let (_, mut connection) = Primary::find(&(self.postgres)()?).await?;
         handler.prepare(&mut connection).await?;
         if SCHEMA.check(&mut connection).await? {
@@ -34,11 +34,12 @@ impl Inbox {
         }
     }
 
-    async fn check_topics(&self, stored: &[Stored], list: &mut Checklist) -> Result<()> {
+    async fn check_topics(&self, stored: &[StoredOffset], list: &mut Checklist) -> Result<()> {
         let (group, kafka) = (&self.settings.group, (self.kafka)()?);
-        let (cluster, feed) = (Cluster::connect(&kafka).await?, Feed::new(&kafka, &self.settings)?);
+        let (cluster, consumer) =
+            (Cluster::connect(&kafka).await?, GroupConsumer::new(&kafka, &self.settings)?);
         for topic in &self.settings.topics {
-            let Some(id) = feed.topic_id(topic).await? else {
+            let Some(id) = consumer.topic_id(topic).await? else {
                 list.warn(
                     "inbox",
                     Error::config(format!("topic {topic} does not exist")).help("the inbox waits for it"),

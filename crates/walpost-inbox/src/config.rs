@@ -5,7 +5,7 @@ use std::{collections::BTreeMap, time::Duration};
 use serde::Deserialize;
 use walpost_core::{Error, Result, TableName, check_topic, outbox::OnBadEvent};
 
-use crate::handler::Part;
+use crate::handler::{Function, RecordPart, Table};
 
 const DAY: Duration = Duration::from_secs(24 * 60 * 60);
 const LARGEST_BATCH: usize = 100_000;
@@ -17,7 +17,7 @@ pub struct InboxConfig {
     pub topics: Vec<String>,
     pub group: String,
     pub table: Option<TableName>,
-    pub columns: BTreeMap<String, Part>,
+    pub columns: BTreeMap<String, RecordPart>,
     pub function: Option<TableName>,
     pub participant: Option<TableName>,
     pub id_header: Option<String>,
@@ -42,16 +42,16 @@ pub struct Settings {
 
 /// What the records are given to.
 #[derive(Clone, Debug)]
-pub enum Target {
-    Table(crate::Table),
-    Function(crate::Function),
+pub enum HandlerConfig {
+    Table(Table),
+    Function(Function),
     /// The function that does a saga's steps. Its handler is `walpost-saga`'s.
     Participant(TableName),
 }
 
 impl InboxConfig {
     /// Checks each section, and that no two would take records from each other.
-    pub fn parse_all(sections: &[Self]) -> Result<Vec<(Settings, Target)>> {
+    pub fn parse_all(sections: &[Self]) -> Result<Vec<(Settings, HandlerConfig)>> {
         let mut taken = std::collections::HashSet::new();
         for Self { group, topics, .. } in sections {
             if let Some(topic) = topics.iter().find(|topic| !taken.insert((group, *topic))) {
@@ -65,7 +65,7 @@ impl InboxConfig {
         sections.iter().zip(1..).map(parse).collect()
     }
 
-    fn parse(&self) -> Result<(Settings, Target)> {
+    fn parse(&self) -> Result<(Settings, HandlerConfig)> {
         let refuse = |what: &str, help: &str| Err(Error::config(what).help(help));
         if self.topics.is_empty() {
             return refuse("it has no topics", r#"add topics = ["payments"]"#);
@@ -76,16 +76,16 @@ impl InboxConfig {
         }
         // A function's updates of one row slow down as they pile up in a transaction. A participant
         // takes a subtransaction for each command, and past 64 those slow the whole server.
-        let (target, usual_batch) =
+        let (handler, usual_batch) =
             match (self.table.clone(), self.function.clone(), self.participant.clone()) {
                 (Some(name), None, None) => {
-                    (Target::Table(crate::Table { name, columns: self.columns.clone() }), 10_000)
+                    (HandlerConfig::Table(Table { name, columns: self.columns.clone() }), 10_000)
                 }
                 (None, ..) if !self.columns.is_empty() => {
                     return refuse("columns needs a table", "remove columns");
                 }
-                (None, Some(name), None) => (Target::Function(crate::Function(name)), 500),
-                (None, None, Some(name)) => (Target::Participant(name), 50),
+                (None, Some(name), None) => (HandlerConfig::Function(Function(name)), 500),
+                (None, None, Some(name)) => (HandlerConfig::Participant(name), 50),
                 _ => {
                     return refuse(
                         "it needs exactly one target",
@@ -112,6 +112,6 @@ impl InboxConfig {
                 r#"use 1s to 36500d; id_header = "" keeps repeats"#,
             );
         }
-        Ok((settings, target))
+        Ok((settings, handler))
     }
 }

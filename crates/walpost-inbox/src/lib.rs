@@ -1,22 +1,23 @@
 //! The inbox: Kafka topics into PostgreSQL, with exactly-once effect.
 //!
-//! The `feed` takes records from the partitions that the consumer group gives this copy. The
+//! The `consumer` takes records from the partitions that the consumer group gives this copy. The
 //! `writer` hands them to a [`Handler`] in the transaction that stores their offsets and event ids.
 //! The group only shares the work: `store::offsets` alone decides what is applied.
 
 mod check;
 mod config;
-mod feed;
+mod consumer;
 mod handler;
 mod metrics;
+mod monitor;
 mod record;
 mod session;
 mod store;
-mod watch;
 mod writer;
 
-pub use config::{InboxConfig, Settings, Target};
+pub use config::{HandlerConfig, InboxConfig, Settings};
 pub use handler::{Function, Handler, Table, restore_settings};
+pub use monitor::{JobMonitor, ProcessMonitor};
 pub use record::Record;
 use session::End;
 pub use store::{binary::Array, schema::Schema};
@@ -25,8 +26,8 @@ use walpost_core::Result;
 use walpost_kafka::Kafka;
 use walpost_postgres::Postgres;
 use walpost_runtime::{Reload, Until, interrupted};
-pub use watch::{Part, Watch};
 
+/// One `[[inbox]]` section, on its servers.
 pub struct Inbox {
     postgres: Reload<Postgres>,
     kafka: Reload<Kafka>,
@@ -44,18 +45,19 @@ impl Inbox {
         &self,
         mut handler: impl Handler,
         until: Until,
-        watch: &Watch,
+        process: &ProcessMonitor,
         stop: &CancellationToken,
     ) -> Result<()> {
-        let (group, part) = (&self.settings.group, watch.part());
-        let meters = watch.metrics.of(group);
+        let group = &self.settings.group;
+        let job = process.add_job();
+        let metrics = process.metrics.of(group);
         let mut end = End::Stopped;
         let attempt = async || {
-            let outcome = session::run(self, &mut handler, until, (part, &meters), stop).await;
+            let outcome = session::run(self, &mut handler, until, (job, &metrics), stop).await;
             end = outcome.map_err(|error| error.context(format!("inbox {group}")))?;
             Ok(())
         };
-        part.supervise(stop, attempt).await?;
+        job.supervise(stop, attempt).await?;
         if until == Until::Drained && end != End::Drained {
             return Err(interrupted());
         }

@@ -13,7 +13,7 @@ macro_rules! metrics {
             $($field: ByGroup<$kind>,)*
         }
 
-        pub struct Meters {
+        pub struct GroupMetrics {
             $(pub $field: $kind,)*
         }
 
@@ -22,9 +22,9 @@ macro_rules! metrics {
                 Self { monitor: monitor.clone(), $($field: monitor.register($name, $help, ByGroup::<$kind>::default()),)* }
             }
 
-            fn meters(&self, group: &str) -> Meters {
+            fn labelled(&self, group: &str) -> GroupMetrics {
                 let labels = [("group", group.replace(['"', '\\'], "_"))];
-                Meters { $($field: self.$field.get_or_create_owned(&labels),)* }
+                GroupMetrics { $($field: self.$field.get_or_create_owned(&labels),)* }
             }
         }
     };
@@ -43,13 +43,13 @@ metrics! {
 
 impl Metrics {
     /// One group's metrics. Call it once for each.
-    pub fn of(&self, group: &str) -> Meters {
-        let meters = self.meters(group);
-        let (applied, lag) = (meters.applied.clone(), meters.lag.clone());
+    pub fn of(&self, group: &str) -> GroupMetrics {
+        let metrics = self.labelled(group);
+        let (applied, lag) = (metrics.applied.clone(), metrics.lag.clone());
         // A chart lasts as long as the process, and so may its title.
         let title = |what: &str| &*format!("{what}, group {group}").leak();
         self.monitor.chart(title("Records applied"), Unit::PerSecond, move || Some(applied.get() as f64));
         self.monitor.chart(title("Lag in offsets"), Unit::Count, move || Some(lag.get() as f64));
-        meters
+        metrics
     }
 }

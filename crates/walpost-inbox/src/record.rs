@@ -1,4 +1,4 @@
-//! What passes from the feed to the writer.
+//! What passes from the consumer to the writer.
 
 use std::{
     fmt,
@@ -14,7 +14,7 @@ use bytes::Bytes;
 
 /// One partition, for as long as it is assigned to this copy.
 #[derive(Debug)]
-pub(crate) struct Lane {
+pub(crate) struct Assignment {
     pub topic: String,
     pub partition: i32,
     pub topic_id: String,
@@ -22,9 +22,9 @@ pub(crate) struct Lane {
     pub scope: i64,
     /// The next offset, as last seen in PostgreSQL.
     pub applied: AtomicI64,
-    /// The offset after the last entry that the feed has handed over.
+    /// The offset after the last entry that the consumer has handed over.
     pub polled: AtomicI64,
-    /// The writer's wish, which the feed follows.
+    /// Set by the writer, so that the consumer pauses the partition.
     pub stopped: AtomicBool,
     pub revoked: AtomicBool,
 }
@@ -32,7 +32,7 @@ pub(crate) struct Lane {
 /// A place in a partition. Without a record it stands for offsets that hold none for us, such as
 /// transaction markers. Passing those keeps their expiry from looking like a loss.
 pub(crate) struct Entry {
-    pub lane: Arc<Lane>,
+    pub assignment: Arc<Assignment>,
     pub offset: i64,
     pub content: Option<Content>,
 }
@@ -66,20 +66,20 @@ pub struct Record<'a> {
 impl Entry {
     pub fn record(&self) -> Option<Record<'_>> {
         self.content.as_ref().map(|content| Record {
-            topic: &self.lane.topic,
-            partition: self.lane.partition,
+            topic: &self.assignment.topic,
+            partition: self.assignment.partition,
             offset: self.offset,
             timestamp: content.timestamp,
             event_id: content.event_id.as_deref(),
             key: content.key.as_deref(),
             value: content.value.as_deref(),
             headers: &content.headers,
-            scope: self.lane.scope,
+            scope: self.assignment.scope,
         })
     }
 }
 
-impl fmt::Display for Lane {
+impl fmt::Display for Assignment {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         write!(f, "partition {} of topic {}", self.partition, self.topic)
     }

@@ -12,11 +12,11 @@ use walpost_postgres::Connection;
 
 use crate::{
     Handler, Settings,
-    metrics::Meters,
-    record::{Entry, Lane},
+    metrics::GroupMetrics,
+    record::{Assignment, Entry},
     store::{
         self,
-        offsets::{self, Turn},
+        offsets::{self, OffsetTransaction},
         seen,
     },
 };
@@ -26,24 +26,24 @@ const RETRY_STOPPED: Duration = Duration::from_secs(2);
 /// From this many records on, it pays to assume that none is a repeat.
 const BULK: usize = 200;
 /// After a repeat, this many transactions expect more.
-const WARY_TURNS: u32 = 20;
+const EXPECT_REPEATS_FOR: u32 = 20;
 
 pub struct Writer<'a, H> {
     pub connection: Connection,
     handler: &'a mut H,
     settings: &'a Settings,
-    meters: &'a Meters,
+    metrics: &'a GroupMetrics,
     /// The most entries in the next transaction. Halving it at a failure finds the record at fault.
     span: usize,
-    wary: u32,
-    pub stops: Vec<Stop>,
+    expect_repeats_for: u32,
+    pub stops: Vec<StoppedPartition>,
 }
 
 /// A partition that waits behind a bad record.
-pub struct Stop {
-    pub lane: Arc<Lane>,
+pub struct StoppedPartition {
+    pub assignment: Arc<Assignment>,
     pub error: Error,
-    /// The bad record, and what had been polled behind it when the feed paused.
+    /// The bad record, and what had been polled behind it when the consumer paused.
     entries: Vec<Entry>,
     since: Instant,
 }
@@ -77,25 +77,34 @@ impl<'a, H: Handler> Writer<'a, H> {
         connection: Connection,
         handler: &'a mut H,
         settings: &'a Settings,
-        meters: &'a Meters,
+        metrics: &'a GroupMetrics,
     ) -> Self {
-        Self { connection, handler, settings, meters, span: settings.batch, wary: 0, stops: Vec::new() }
+        Self {
+            connection,
+            handler,
+            settings,
+            metrics,
+            span: settings.batch,
+            expect_repeats_for: 0,
+            stops: Vec::new(),
+        }
     }
 
     /// Returns once each entry is applied, set aside, or waiting in a stopped partition.
     pub async fn write(&mut self, mut entries: Vec<Entry>) -> Result<()> {
-        self.stops.retain(|stop| !stop.lane.revoked.load(Relaxed));
+        self.stops.retain(|stop| !stop.assignment.revoked.load(Relaxed));
         for stop in &mut self.stops {
-            stop.entries.extend(entries.extract_if(.., |entry| Arc::ptr_eq(&entry.lane, &stop.lane)));
+            stop.entries
+                .extend(entries.extract_if(.., |entry| Arc::ptr_eq(&entry.assignment, &stop.assignment)));
         }
-        let stopped = self.work_off(entries).await?;
+        let stopped = self.apply_all(entries).await?;
         stopped.iter().for_each(|stop| error!("{}", stop.error));
         self.stops.extend(stopped);
 
         let due: Vec<_> = self.stops.extract_if(.., |stop| stop.since.elapsed() > RETRY_STOPPED).collect();
-        for Stop { lane, entries, error, .. } in due {
+        for StoppedPartition { assignment, entries, error, .. } in due {
             self.span = 1;
-            match self.work_off(entries).await?.pop() {
+            match self.apply_all(entries).await?.pop() {
                 Some(again) => {
                     if again.error != error {
                         error!("{}", again.error);
@@ -103,16 +112,16 @@ impl<'a, H: Handler> Writer<'a, H> {
                     self.stops.push(again);
                 }
                 None => {
-                    lane.stopped.store(false, Relaxed);
-                    info!("{lane} goes on");
+                    assignment.stopped.store(false, Relaxed);
+                    info!("{assignment} goes on");
                 }
             }
         }
-        self.meters.stopped.set(self.stops.len() as i64);
+        self.metrics.stopped.set(self.stops.len() as i64);
         Ok(())
     }
 
-    async fn work_off(&mut self, mut entries: Vec<Entry>) -> Result<Vec<Stop>> {
+    async fn apply_all(&mut self, mut entries: Vec<Entry>) -> Result<Vec<StoppedPartition>> {
         let (mut done, mut stops, mut contended) = (0, Vec::new(), 0);
         // The error of the next entry, once that is known to be a dead letter.
         let mut verdict = None;
@@ -120,7 +129,9 @@ impl<'a, H: Handler> Writer<'a, H> {
             let chunk = &entries[done..entries.len().min(done + self.span)];
             let error = match self.transact(chunk, verdict.as_ref()).await {
                 Ok(()) => {
-                    (done, contended, verdict) = (done + chunk.len(), 0, None);
+                    done += chunk.len();
+                    contended = 0;
+                    verdict = None;
                     self.span = self.settings.batch.min(self.span * 2);
                     continue;
                 }
@@ -140,11 +151,12 @@ impl<'a, H: Handler> Writer<'a, H> {
                 (_, [entry]) => {
                     offsets::note_stop(&mut self.connection, &self.settings.group, entry, &reason(&error))
                         .await?;
-                    let (lane, error) = (entry.lane.clone(), self.stop_error(entry, &error));
-                    lane.stopped.store(true, Relaxed);
-                    let entries =
-                        entries.extract_if(done.., |entry| Arc::ptr_eq(&entry.lane, &lane)).collect();
-                    stops.push(Stop { lane, error, entries, since: Instant::now() });
+                    let (assignment, error) = (entry.assignment.clone(), self.stop_error(entry, &error));
+                    assignment.stopped.store(true, Relaxed);
+                    let entries = entries
+                        .extract_if(done.., |entry| Arc::ptr_eq(&entry.assignment, &assignment))
+                        .collect();
+                    stops.push(StoppedPartition { assignment, error, entries, since: Instant::now() });
                 }
                 _ => {}
             }
@@ -155,27 +167,29 @@ impl<'a, H: Handler> Writer<'a, H> {
     /// One transaction. With a `verdict`, the records are set aside and not applied.
     async fn transact(&mut self, entries: &[Entry], verdict: Option<&Error>) -> Result<()> {
         let (connection, Settings { group, id_retention, .. }) = (&mut self.connection, self.settings);
-        let (turn, records, offered) = loop {
-            let (turn, unapplied) = Turn::begin(connection, group, entries).await?;
+        let (transaction, records, offered) = loop {
+            let (transaction, unapplied) = OffsetTransaction::begin(connection, group, entries).await?;
             let mut records: Vec<_> = unapplied.filter_map(Entry::record).collect();
             let offered = records.len();
             match records.iter().filter(|record| record.event_id.is_some()).count() {
                 0 => {}
-                BULK.. if self.wary == 0 => match seen::assume_new(connection, &records, *id_retention).await
-                {
-                    Err(error) if error.is("23505") => {
-                        self.wary = WARY_TURNS;
-                        connection.query("ROLLBACK").await?;
-                        continue;
+                BULK.. if self.expect_repeats_for == 0 => {
+                    match seen::assume_new(connection, &records, *id_retention).await {
+                        Err(error) if error.is("23505") => {
+                            self.expect_repeats_for = EXPECT_REPEATS_FOR;
+                            connection.query("ROLLBACK").await?;
+                            continue;
+                        }
+                        outcome => outcome?,
                     }
-                    outcome => outcome?,
-                },
+                }
                 _ => seen::keep_new(connection, &mut records, *id_retention).await?,
             }
-            break (turn, records, offered);
+            break (transaction, records, offered);
         };
         let repeats = offered - records.len();
-        self.wary = if repeats > 0 { WARY_TURNS } else { self.wary.saturating_sub(1) };
+        self.expect_repeats_for =
+            if repeats > 0 { EXPECT_REPEATS_FOR } else { self.expect_repeats_for.saturating_sub(1) };
         match (verdict, records.first()) {
             (_, None) => {}
             (Some(error), Some(record)) => {
@@ -183,25 +197,25 @@ impl<'a, H: Handler> Writer<'a, H> {
             }
             (None, _) => self.handler.apply(connection, &records).await?,
         }
-        turn.commit(connection).await?;
+        transaction.commit(connection).await?;
 
-        self.meters.repeats.inc_by(repeats as u64);
+        self.metrics.repeats.inc_by(repeats as u64);
         match (verdict, records.len()) {
             (_, 0) => {}
             (Some(error), _) => {
                 warn!("{}; it is in walpost.inbox_dead_letters", self.refusal(&entries[0], error));
-                self.meters.dead_letters.inc();
+                self.metrics.dead_letters.inc();
             }
             (None, applied) => {
                 self.handler.committed();
-                self.meters.applied.inc_by(applied as u64);
+                self.metrics.applied.inc_by(applied as u64);
             }
         }
         Ok(())
     }
 
     async fn back_off(&self, failures: u32, error: &Error) {
-        self.meters.retries.inc();
+        self.metrics.retries.inc();
         if failures.is_multiple_of(20) {
             warn!("inbox {}: {error}; still trying", self.settings.group);
         } else {
@@ -212,9 +226,9 @@ impl<'a, H: Handler> Writer<'a, H> {
 
     /// The server's own words may quote the record, so only their code is given.
     fn refusal(&self, entry: &Entry, error: &Error) -> String {
-        let Entry { lane, offset, .. } = entry;
+        let Entry { assignment, offset, .. } = entry;
         format!(
-            "group {} cannot apply offset {offset} in {lane} (SQLSTATE {})",
+            "group {} cannot apply offset {offset} in {assignment} (SQLSTATE {})",
             self.settings.group,
             code(error)
         )

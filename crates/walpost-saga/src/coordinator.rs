@@ -9,7 +9,7 @@ use tokio::time::sleep;
 use tokio_util::sync::CancellationToken;
 use tracing::{debug, error, info};
 use walpost_core::{Error, Result, outbox::OnBadEvent};
-use walpost_inbox::{Handler, Inbox, Part, Record, Settings, Watch};
+use walpost_inbox::{Handler, Inbox, JobMonitor, ProcessMonitor, Record, Settings};
 use walpost_kafka::{Cluster, Kafka};
 use walpost_postgres::{Connection, Primary};
 use walpost_relay::Relay;
@@ -20,9 +20,9 @@ use crate::{
     machine::Event,
     message::Reply,
     metrics::Metrics,
-    operate::{Count, census},
-    outbox,
-    store::{self, Pick, Saga, Store},
+    operate::{Count, count_open},
+    outbox::{self, reply_topic},
+    store::{self, Saga, SagaFilter, Store},
 };
 
 /// The most sagas in one transaction.
@@ -36,11 +36,6 @@ pub struct Coordinator {
     /// [`outbox::relay`], which the caller runs beside this.
     pub relay: Relay,
     pub definitions: Vec<Definition>,
-}
-
-/// `kafka` is the saga relay's.
-pub fn reply_topic(kafka: &Kafka) -> String {
-    kafka.name.scoped("replies")
 }
 
 impl Coordinator {
@@ -59,8 +54,10 @@ impl Coordinator {
     }
 
     /// Coordinates until `stop` is cancelled.
-    pub async fn run(&self, watch: &Watch, stop: &CancellationToken) -> Result<()> {
-        let (kafka, clock, metrics) = ((self.relay.kafka)()?, watch.part(), &Metrics::new(&watch.monitor));
+    pub async fn run(&self, process: &ProcessMonitor, stop: &CancellationToken) -> Result<()> {
+        let kafka = (self.relay.kafka)()?;
+        let timer = process.add_job();
+        let metrics = &Metrics::new(&process.monitor);
         let reply_to = reply_topic(&kafka);
         let mut topics = self.topics(&kafka)?;
         topics.insert(&reply_to);
@@ -76,8 +73,8 @@ impl Coordinator {
 
         let (inbox, replies) = self.replies(&kafka, metrics);
         tokio::select! {
-            outcome = inbox.run(replies, Until::Stopped, watch, stop) => outcome,
-            Err(error) = clock.supervise(stop, async || self.keep_time(&reply_to, clock, metrics).await) => Err(error),
+            outcome = inbox.run(replies, Until::Stopped, process, stop) => outcome,
+            Err(error) = timer.supervise(stop, async || self.run_timers(&reply_to, timer, metrics).await) => Err(error),
         }
     }
 
@@ -92,15 +89,15 @@ impl Coordinator {
         let metrics = Metrics::new(&Default::default());
         let (inbox, replies) = self.replies(&kafka, &metrics);
         inbox.check(replies, list).await;
-        let census = async {
+        let counts = async {
             let (_, mut connection) = Primary::find(&(self.relay.postgres)()?).await?;
             if store::SCHEMA.check(&mut connection).await? {
-                census(&mut connection).await
+                count_open(&mut connection).await
             } else {
                 Ok(Vec::new())
             }
         };
-        for Count { name, status, sagas, .. } in list.require("saga", census.await).unwrap_or_default() {
+        for Count { name, status, sagas, .. } in list.require("saga", counts.await).unwrap_or_default() {
             if status == "stuck" && sagas > 0 {
                 list.warn(
                     "saga",
@@ -113,7 +110,7 @@ impl Coordinator {
 
     fn replies<'a>(&self, kafka: &Kafka, metrics: &'a Metrics) -> (Inbox, Replies<'a>) {
         let replies =
-            Replies { store: Store::new(&reply_topic(kafka)), metrics, heard: Vec::new(), ignored: 0 };
+            Replies { store: Store::new(&reply_topic(kafka)), metrics, locked: Vec::new(), ignored: 0 };
         let settings = Settings {
             topics: vec![reply_topic(kafka)],
             group: kafka.name.scoped("coordinator"),
@@ -127,7 +124,7 @@ impl Coordinator {
     }
 
     /// Starts new sagas, ends pauses and times steps out.
-    async fn keep_time(&self, reply_to: &str, part: Part<'_>, metrics: &Metrics) -> Result<()> {
+    async fn run_timers(&self, reply_to: &str, job: JobMonitor<'_>, metrics: &Metrics) -> Result<()> {
         let (_, mut connection) = Primary::find(&(self.relay.postgres)()?).await?;
         // A coordinator that freezes must not keep its sagas from the others.
         connection
@@ -137,12 +134,12 @@ impl Coordinator {
         info!("coordinating sagas; replies come to {reply_to}");
         loop {
             connection.query("BEGIN").await?;
-            let mut sagas = store.lock(&mut connection, Pick::Due(BATCH)).await?;
+            let mut sagas = store.lock(&mut connection, SagaFilter::Due(BATCH)).await?;
             sagas.retain_mut(|saga| saga.handle(Event::Due, None).is_ok());
             store.save(&mut connection, &sagas).await?;
             connection.query_patiently("COMMIT").await?;
             report(&sagas, metrics);
-            part.progress();
+            job.progress();
             let start = Instant::now();
             if start >= next_count {
                 metrics.refresh(&mut connection).await?;
@@ -160,7 +157,7 @@ struct Replies<'a> {
     store: Store,
     metrics: &'a Metrics,
     /// Of the transaction under way.
-    heard: Vec<Saga>,
+    locked: Vec<Saga>,
     ignored: u64,
 }
 
@@ -173,23 +170,26 @@ impl Handler for Replies<'_> {
 
     async fn apply(&mut self, connection: &mut Connection, records: &[Record<'_>]) -> Result<()> {
         let replies = records.iter().map(|record| Reply::parse(record.value)).collect::<Result<Vec<_>>>()?;
-        self.heard =
-            self.store.lock(connection, Pick::Ids(replies.iter().map(|reply| reply.saga).collect())).await?;
-        let mut open: HashMap<_, _> = self.heard.iter_mut().map(|saga| (saga.id, saga)).collect();
+        self.locked = self
+            .store
+            .lock(connection, SagaFilter::Ids(replies.iter().map(|reply| reply.saga).collect()))
+            .await?;
+        let mut open: HashMap<_, _> = self.locked.iter_mut().map(|saga| (saga.id, saga)).collect();
         self.ignored = 0;
         for reply in replies {
             let id = reply.saga;
-            if let Err(why) = open.get_mut(&id).ok_or("it is not in flight").and_then(|saga| saga.hear(reply))
+            if let Err(why) =
+                open.get_mut(&id).ok_or("it is not in flight").and_then(|saga| saga.handle_reply(reply))
             {
                 debug!("ignoring a reply for saga {id}: {why}");
                 self.ignored += 1;
             }
         }
-        self.store.save(connection, &self.heard).await
+        self.store.save(connection, &self.locked).await
     }
 
     fn committed(&mut self) {
-        report(&self.heard, self.metrics);
+        report(&self.locked, self.metrics);
         self.metrics.ignored_replies.inc_by(self.ignored);
     }
 }

@@ -4,6 +4,7 @@ use std::{fmt, str::FromStr};
 
 use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
+use uuid::{Uuid, fmt::Simple};
 use walpost_core::{Error, Origin, Result};
 
 use crate::machine::{Action, Outcome};
@@ -13,7 +14,7 @@ const LONGEST_REASON: usize = 500;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(into = "String", try_from = "String")]
-pub struct SagaId(u128);
+pub struct SagaId(Uuid);
 
 #[derive(Deserialize)]
 pub struct Reply<'a> {
@@ -57,7 +58,7 @@ impl<'a> Reply<'a> {
 
 impl SagaId {
     pub(crate) fn bytes(self) -> [u8; 16] {
-        self.0.to_be_bytes()
+        self.0.into_bytes()
     }
 }
 
@@ -65,19 +66,15 @@ impl FromStr for SagaId {
     type Err = &'static str;
 
     fn from_str(text: &str) -> Result<Self, Self::Err> {
-        let digits =
-            Some(text.replace('-', "")).filter(|digits| digits.len() == 32 && !digits.starts_with('+'));
-        digits
-            .and_then(|digits| u128::from_str_radix(&digits, 16).ok())
-            .map(Self)
-            .ok_or("a saga's id is a UUID")
+        // Hyphens may stand anywhere, or nowhere.
+        let digits = text.replace('-', "");
+        digits.parse::<Simple>().map(|id| Self(id.into_uuid())).map_err(|_| "a saga's id is a UUID")
     }
 }
 
 impl fmt::Display for SagaId {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        let hex = format!("{:032x}", self.0);
-        f.write_str(&[0..8, 8..12, 12..16, 16..20, 20..32].map(|group| &hex[group]).join("-"))
+        self.0.fmt(f)
     }
 }
 
@@ -92,5 +89,22 @@ impl TryFrom<String> for SagaId {
 impl From<SagaId> for String {
     fn from(id: SagaId) -> Self {
         id.to_string()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::SagaId;
+
+    #[test]
+    fn an_id_is_32_hex_digits_with_any_hyphens() {
+        let id = "019cb2f4-6a10-7c1e-9d52-0f6b1a7e3c44";
+        let digits = id.replace('-', "");
+        for text in [id, &digits, &id.to_uppercase(), "019c-b2f46a107c1e9d520f6b1a7e3c-44"] {
+            assert_eq!(text.parse::<SagaId>().unwrap().to_string(), id);
+        }
+        for text in [&id[1..], &format!("+{}", &id[1..]), &format!("{id}0"), &format!("{{{id}}}")] {
+            assert!(text.parse::<SagaId>().is_err(), "{text}");
+        }
     }
 }

@@ -42,7 +42,7 @@ impl Metrics {
 
     /// Looks at the sagas in flight.
     pub async fn refresh(&self, connection: &mut Connection) -> Result<()> {
-        let census = operate::census(connection).await?;
+        let counts = operate::count_open(connection).await?;
         let row = |Count { name, status, sagas, oldest }: &Count| {
             self.open.get_or_create(&labels(name, status)).set(*sagas);
             vec![
@@ -53,9 +53,9 @@ impl Metrics {
             ]
         };
         let columns = vec!["Saga", "Status", "Count", "Oldest began"];
-        self.monitor.panel("Sagas in flight", Panel { columns, rows: census.iter().map(row).collect() });
+        self.monitor.panel("Sagas in flight", Panel { columns, rows: counts.iter().map(row).collect() });
 
-        let any_stuck = census.iter().any(|count| count.status == "stuck" && count.sagas > 0);
+        let any_stuck = counts.iter().any(|count| count.status == "stuck" && count.sagas > 0);
         let stuck = if any_stuck {
             operate::newest(connection, Some("stuck"), STUCK_SHOWN).await?
         } else {

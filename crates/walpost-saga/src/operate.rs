@@ -9,9 +9,9 @@ use walpost_relay::Relay;
 
 use crate::{
     SagaId,
-    coordinator::reply_topic,
     machine::Event,
-    store::{self, Pick, Store},
+    outbox::reply_topic,
+    store::{self, SagaFilter, Store},
 };
 pub use crate::{machine::Action, store::LogEntry};
 
@@ -29,7 +29,7 @@ pub struct Summary {
 }
 
 #[derive(Debug, Serialize)]
-pub struct Shown {
+pub struct Details {
     #[serde(flatten)]
     pub summary: Summary,
     pub input: Box<RawValue>,
@@ -46,8 +46,9 @@ pub(crate) struct Count {
     pub oldest: Option<Timestamp>,
 }
 
+/// What a person can do to a saga.
 #[derive(Clone, Copy)]
-pub enum Order {
+pub enum Intervention {
     Retry,
     Abort,
 }
@@ -74,48 +75,48 @@ pub(crate) async fn newest(
     connection.last_json().await
 }
 
-pub async fn show(relay: &Relay, id: SagaId) -> Result<Shown> {
+pub async fn show(relay: &Relay, id: SagaId) -> Result<Details> {
     find(&mut connect(relay).await?, id).await
 }
 
-/// Gives a saga an order, and returns it as it then is.
-pub async fn order(relay: &Relay, id: SagaId, order: Order) -> Result<Shown> {
-    let (event, verb) = match order {
-        Order::Retry => (Event::Retry, "retry"),
-        Order::Abort => (Event::Abort, "abort"),
+/// Retries or aborts a saga, and returns it as it then is.
+pub async fn intervene(relay: &Relay, id: SagaId, intervention: Intervention) -> Result<Details> {
+    let (event, verb) = match intervention {
+        Intervention::Retry => (Event::Retry, "retry"),
+        Intervention::Abort => (Event::Abort, "abort"),
     };
     let (mut store, mut connection) = (Store::new(&reply_topic(&(relay.kafka)()?)), connect(relay).await?);
     connection.query("BEGIN").await?;
-    let mut sagas = store.lock(&mut connection, Pick::Ids(vec![id])).await?;
+    let mut sagas = store.lock(&mut connection, SagaFilter::Ids(vec![id])).await?;
     let outcome = sagas.first_mut().ok_or("it has ended").and_then(|saga| saga.handle(event, None));
     store.save(&mut connection, &sagas).await?;
-    let shown = find(&mut connection, id).await?;
+    let details = find(&mut connection, id).await?;
     outcome.map_err(|why| {
         Error::config(format!("cannot {verb} saga {id}: {why}")).help(format!("see `walpost saga show {id}`"))
     })?;
-    connection.query("COMMIT").await.map(|_| shown)
+    connection.query("COMMIT").await.map(|_| details)
 }
 
 /// Every pair of a name and an open status, so that a gauge also falls to zero.
-pub(crate) async fn census(connection: &mut Connection) -> Result<Vec<Count>> {
+pub(crate) async fn count_open(connection: &mut Connection) -> Result<Vec<Count>> {
     let sql = "BEGIN; SET LOCAL enable_seqscan = on;
-        SELECT coalesce(json_agg(census), '[]') FROM (
+        SELECT coalesce(json_agg(counted), '[]') FROM (
             SELECT name, status, count(started_at) AS sagas, min(started_at) AS oldest FROM (
                 SELECT name, status, started_at FROM walpost.saga_open UNION ALL
                 SELECT name, unnest('{running,compensating,stuck}'::text[]), NULL FROM walpost.saga_definitions) AS saga
-            GROUP BY name, status ORDER BY name, status) AS census;
+            GROUP BY name, status ORDER BY name, status) AS counted;
         COMMIT";
     connection.json(sql).await
 }
 
-async fn find(connection: &mut Connection, id: SagaId) -> Result<Shown> {
+async fn find(connection: &mut Connection, id: SagaId) -> Result<Details> {
     let sql = format!(
         "SELECT json_build_array({SUMMARY}, input, results, log) FROM walpost.saga_status WHERE id = '{id}'"
     );
     let (summary, input, results, log) = connection.json::<Option<_>>(&sql).await?.ok_or_else(|| {
         Error::config(format!("there is no saga {id}")).help("`walpost saga list` gives the ids")
     })?;
-    Ok(Shown { summary, input, results, log })
+    Ok(Details { summary, input, results, log })
 }
 
 async fn connect(relay: &Relay) -> Result<Connection> {

@@ -11,7 +11,8 @@ use walpost_core::{
     Error, Result,
     outbox::{Outbox, OutboxConfig},
 };
-use walpost_inbox::{Schema, Watch};
+use walpost_inbox::{ProcessMonitor, Schema};
+use walpost_kafka::Kafka;
 use walpost_postgres::{Connection, Primary, catalog::Settings};
 use walpost_relay::Relay;
 use walpost_runtime::{Checklist, Until, monitor::Role, retrying};
@@ -51,22 +52,33 @@ pub fn relay(base: &Relay) -> Result<Relay> {
     })
 }
 
-/// Runs the relay as a part of what `watch` shows. It has a monitor of its own, or its progress
-/// would vouch for the other parts.
-pub async fn run(relay: &Relay, until: Until, watch: &Watch, stop: &CancellationToken) -> Result<()> {
-    let (own, part) = (watch.monitor.apart(), watch.part());
+/// The topic that participants reply to. `kafka` is the saga relay's.
+pub(crate) fn reply_topic(kafka: &Kafka) -> String {
+    kafka.name.scoped("replies")
+}
+
+/// Runs the relay as a job of `process`. It has a monitor of its own, or its progress
+/// would count for the other jobs.
+pub async fn run(
+    relay: &Relay,
+    until: Until,
+    process: &ProcessMonitor,
+    stop: &CancellationToken,
+) -> Result<()> {
+    let own = process.monitor.apart();
+    let job = process.add_job();
     let follow = async || loop {
         sleep(Duration::from_millis(250)).await;
         let health = own.health();
         match health.error {
             Some(error) if health.role == Role::Halted => return Err(error),
-            None if health.healthy => part.progress(),
+            None if health.healthy => job.progress(),
             _ => {}
         }
     };
     tokio::select! {
-        outcome = relay.run(until, watch.stays_up.then_some(&own), stop) => outcome,
-        Err(error) = part.supervise(stop, follow) => Err(error),
+        outcome = relay.run(until, process.stays_up.then_some(&own), stop) => outcome,
+        Err(error) = job.supervise(stop, follow) => Err(error),
     }
 }
 

@@ -65,7 +65,7 @@ pub async fn declare(connection: &mut Connection, definitions: &[Definition]) ->
 }
 
 /// Which sagas to lock.
-pub enum Pick {
+pub enum SagaFilter {
     Ids(Vec<SagaId>),
     /// At most this many whose wait is over, and that no other coordinator has.
     Due(usize),
@@ -131,22 +131,22 @@ impl Store {
     }
 
     /// The locks last until the caller's transaction ends. Sagas that are not open are left out.
-    pub async fn lock(&mut self, connection: &mut Connection, pick: Pick) -> Result<Vec<Saga>> {
+    pub async fn lock(&mut self, connection: &mut Connection, filter: SagaFilter) -> Result<Vec<Saga>> {
         let select = |which: &str| {
             format!(
                 "SELECT coalesce(json_agg(json_build_array(id, name, definition, state, now())), '[]')
                 FROM (SELECT id, name, definition, state FROM walpost.saga_open WHERE {which}) AS picked"
             )
         };
-        match pick {
-            Pick::Due(most) => {
+        match filter {
+            SagaFilter::Due(most) => {
                 connection
                     .send_query(&select(&format!(
                         "due <= now() ORDER BY due LIMIT {most} FOR UPDATE SKIP LOCKED"
                     )))
                     .await
             }
-            Pick::Ids(ids) => {
+            SagaFilter::Ids(ids) => {
                 let ids = Array::of(UUID, ids.into_iter().map(|id| Some(id.bytes())));
                 connection
                     .start_binary(&select("id = ANY ($1) ORDER BY id FOR UPDATE"), &[ids.parameter()])
@@ -222,11 +222,12 @@ impl Saga {
                 })
             },
         ));
-        (self.send, self.wait) = (next.send, next.wait);
+        self.send = next.send;
+        self.wait = next.wait;
         Ok(())
     }
 
-    pub fn hear(&mut self, reply: Reply) -> Result<(), &'static str> {
+    pub fn handle_reply(&mut self, reply: Reply) -> Result<(), &'static str> {
         let Reply { step: name, action, attempt, outcome, data, reason, .. } = reply;
         let step = self.steps.iter().position(|step| step.name == name).ok_or("it has no such step")?;
         self.handle(Event::Reply { step, action, attempt, outcome }, reason)?;

@@ -1,5 +1,9 @@
 //! The command line. Each flag has a `WALPOST_*` variable.
 
+pub mod import;
+pub mod inbox;
+pub mod saga;
+
 use std::{num::NonZeroU64, path::PathBuf};
 
 use clap::{Args, Parser, Subcommand, ValueEnum, builder::BoolishValueParser};
@@ -71,13 +75,13 @@ pub enum Command {
     DeadLetters(DeadLetters),
 
     /// Print a walpost config for a Debezium connector
-    Import(crate::commands::import::Arguments),
+    Import(import::Arguments),
 
     /// Consume topics into PostgreSQL, with exactly-once effect
-    Inbox(crate::commands::inbox::Arguments),
+    Inbox(inbox::Arguments),
 
     /// Coordinate sagas, or look at them
-    Saga(crate::commands::saga::Arguments),
+    Saga(saga::Arguments),
 
     /// Show why a relay has stopped, and get it going again
     #[command(after_help = "Example:\n  walpost recover --config walpost.toml --accept-gap")]

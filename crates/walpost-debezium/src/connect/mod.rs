@@ -8,11 +8,13 @@ mod number;
 mod schema;
 mod time;
 mod value;
+mod writer;
 
 use serde::{Deserialize, Serialize};
 
-pub use converter::{Cell, Converter, Envelope, Format, Writer};
+pub use converter::{Converter, Format};
 pub use schema::Schema;
+pub use writer::{Cell, Envelope, Writer};
 
 /// Debezium's handling modes, which pick the type that a column gets in Connect.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]

@@ -6,7 +6,7 @@ use super::{
     BinaryMode, DecimalMode, IntervalMode, Modes, TimeMode,
     converter::{Converter, Format},
     java, put,
-    value::{Sink, Type, Unit},
+    value::{Output, Type, Unit},
 };
 
 const OID: u32 = 26;
@@ -83,7 +83,7 @@ impl Schema {
         if let Some(default) = &self.default {
             let (without, converter) = (out.len(), Converter { format: Format::Json, ..converter });
             out.extend_from_slice(br#","default":"#);
-            if self.kind.write(default.as_bytes(), &mut Sink { converter, inside: false, out }).is_err() {
+            if self.kind.write(default.as_bytes(), &mut Output { converter, inside: false, out }).is_err() {
                 out.truncate(without);
             }
         }

@@ -52,7 +52,7 @@ pub enum Unit {
 pub struct Unfit;
 
 /// Where a value is written, and in whose notation.
-pub struct Sink<'a> {
+pub struct Output<'a> {
     pub converter: Converter,
     /// The value is an array's element.
     pub inside: bool,
@@ -60,55 +60,55 @@ pub struct Sink<'a> {
 }
 
 impl Type {
-    pub fn write(&self, cell: &[u8], sink: &mut Sink) -> Result<(), Unfit> {
+    pub fn write(&self, cell: &[u8], output: &mut Output) -> Result<(), Unfit> {
         let text = || str::from_utf8(cell).or(Err(Unfit));
         match *self {
-            Self::Text if sink.converter.format == Format::Json => sink.text(text()?.as_bytes()),
-            Self::Text => sink.text(cell),
-            Self::Bool => put!(sink.out, "{}", matches!(cell, [b't' | b'1', ..])),
-            Self::Integer => put!(sink.out, "{}", text()?.parse::<i64>().or(Err(Unfit))?),
-            Self::Real => sink.float::<f32>(text()?)?,
-            Self::Double | Self::Numeric(DecimalMode::Double, _) => sink.float::<f64>(text()?)?,
-            Self::Bytes(mode) => sink.bytea(cell.strip_prefix(b"\\x").ok_or(Unfit)?, mode)?,
+            Self::Text if output.converter.format == Format::Json => output.text(text()?.as_bytes()),
+            Self::Text => output.text(cell),
+            Self::Bool => put!(output.out, "{}", matches!(cell, [b't' | b'1', ..])),
+            Self::Integer => put!(output.out, "{}", text()?.parse::<i64>().or(Err(Unfit))?),
+            Self::Real => output.float::<f32>(text()?)?,
+            Self::Double | Self::Numeric(DecimalMode::Double, _) => output.float::<f64>(text()?)?,
+            Self::Bytes(mode) => output.bytea(cell.strip_prefix(b"\\x").ok_or(Unfit)?, mode)?,
             Self::Bits => {
                 let bits = BigUint::parse_bytes(cell, 2).filter(|bits| bits.bits() > 0);
-                sink.bytes(&bits.map(|bits| bits.to_bytes_le()).unwrap_or_default());
+                output.bytes(&bits.map(|bits| bits.to_bytes_le()).unwrap_or_default());
             }
-            Self::Numeric(DecimalMode::String, _) => sink.text(match cell {
+            Self::Numeric(DecimalMode::String, _) => output.text(match cell {
                 b"NaN" => b"NAN",
                 b"Infinity" => b"POSITIVE_INFINITY",
                 b"-Infinity" => b"NEGATIVE_INFINITY",
                 digits => digits,
             }),
-            Self::Numeric(DecimalMode::Precise, scale) => sink.decimal(text()?, scale)?,
+            Self::Numeric(DecimalMode::Precise, scale) => output.decimal(text()?, scale)?,
             Self::Money(mode, scale) => {
                 let digits = text()?.replace(['$', ','], "");
-                Self::Numeric(mode, Some(scale)).write(digits.as_bytes(), sink)?;
+                Self::Numeric(mode, Some(scale)).write(digits.as_bytes(), output)?;
             }
             Self::Date(unit) | Self::Timestamp(unit) if cell.ends_with(b"infinity") => {
-                sink.infinity(cell, unit)
+                output.infinity(cell, unit)
             }
-            Self::Date(unit) => sink.time(time::instant(text()?), unit, |micros, _, out| {
+            Self::Date(unit) => output.time(time::instant(text()?), unit, |micros, _, out| {
                 time::write_date(micros, out);
                 out.push(b'Z');
             })?,
-            Self::Time(unit) => sink.time(time::time_of_day(text()?), unit, time::write_time)?,
-            Self::Timestamp(unit) => sink.time(time::instant(text()?), unit, time::write_timestamp)?,
-            Self::ZonedTimestamp(_) if cell.ends_with(b"infinity") => sink.text(cell),
+            Self::Time(unit) => output.time(time::time_of_day(text()?), unit, time::write_time)?,
+            Self::Timestamp(unit) => output.time(time::instant(text()?), unit, time::write_timestamp)?,
+            Self::ZonedTimestamp(_) if cell.ends_with(b"infinity") => output.text(cell),
             Self::ZonedTimestamp(digits) => {
-                sink.time(time::instant(text()?), Unit::Iso, |micros, _, out| {
+                output.time(time::instant(text()?), Unit::Iso, |micros, _, out| {
                     time::write_timestamp(micros, Fraction::Digits(digits), out);
                 })?
             }
-            Self::ZonedTime => sink.time(time::time_of_day(text()?), Unit::Iso, time::write_time)?,
+            Self::ZonedTime => output.time(time::time_of_day(text()?), Unit::Iso, time::write_time)?,
             Self::Interval(mode) => match (Interval::parse(text()?).ok_or(Unfit)?, mode) {
-                (interval, IntervalMode::Numeric) => put!(sink.out, "{}", interval.micros()),
-                (interval, IntervalMode::String) => sink.plain_text(|out| interval.write(out)),
+                (interval, IntervalMode::Numeric) => put!(output.out, "{}", interval.micros()),
+                (interval, IntervalMode::String) => output.plain_text(|out| interval.write(out)),
             },
             Self::Array(ref element) => {
                 // Bounds may lead: `[0:1]={a,b}`.
                 let open = cell.iter().position(|&byte| byte == b'{').ok_or(Unfit)?;
-                Sink { inside: true, out: sink.out, ..*sink }.array(element, &cell[open..])?;
+                Output { inside: true, out: output.out, ..*output }.array(element, &cell[open..])?;
             }
         }
         Ok(())
@@ -120,7 +120,7 @@ impl Type {
     }
 }
 
-impl Sink<'_> {
+impl Output<'_> {
     fn quotes(&self) -> bool {
         self.converter.format == Format::Json || self.converter.format == Format::Simple && self.inside
     }

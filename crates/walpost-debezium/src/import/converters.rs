@@ -1,10 +1,10 @@
 //! Finds the converters that Connect would use: the connector's, or else the worker's.
 
-use super::reader::Reader;
+use super::tracker::PropertyTracker;
 use crate::connect::{Converter, Format};
 
 /// `role` is `key.converter`, `value.converter` or `header.converter`. `None` if neither file names it.
-pub fn find(role: &str, connector: &mut Reader, worker: &mut Reader) -> Option<Converter> {
+pub fn find(role: &str, connector: &mut PropertyTracker, worker: &mut PropertyTracker) -> Option<Converter> {
     let options = format!("{role}.");
     let source = if connector.peek(role).is_some() {
         connector
@@ -20,8 +20,8 @@ pub fn find(role: &str, connector: &mut Reader, worker: &mut Reader) -> Option<C
 }
 
 /// The converter that the property `name` names, with the options under that name.
-fn named(name: &str, reader: &mut Reader) -> Option<Converter> {
-    let class = reader.text(name)?;
+fn named(name: &str, tracker: &mut PropertyTracker) -> Option<Converter> {
+    let class = tracker.text(name)?;
     let option = |option: &str| format!("{name}.{option}");
     let mut converter = Converter::of(Format::String);
     // Connect also takes a class's simple name, with or without its ending.
@@ -34,27 +34,27 @@ fn named(name: &str, reader: &mut Reader) -> Option<Converter> {
     match simple.unwrap_or(&class).trim_end_matches("Converter") {
         "String" => {
             let encoding = option("converter.encoding");
-            if reader.word(&encoding).is_some_and(|encoding| !matches!(encoding.as_str(), "utf8" | "utf-8")) {
-                reader.refuse(&encoding, "walpost writes UTF-8 only");
+            if tracker.word(&encoding).is_some_and(|encoding| !matches!(encoding.as_str(), "utf8" | "utf-8")) {
+                tracker.refuse(&encoding, "walpost writes UTF-8 only");
             }
         }
         "Json" => {
             converter.format = Format::Json;
-            converter.schemas = reader.parsed(&option("schemas.enable")).unwrap_or(true);
-            match reader.word(&option("decimal.format")).as_deref() {
+            converter.schemas = tracker.parsed(&option("schemas.enable")).unwrap_or(true);
+            match tracker.word(&option("decimal.format")).as_deref() {
                 Some("numeric") => converter.numeric_decimals = true,
                 Some("base64") | None => {}
-                Some(_) => reader.refuse(&option("decimal.format"), "it is BASE64 or NUMERIC"),
+                Some(_) => tracker.refuse(&option("decimal.format"), "it is BASE64 or NUMERIC"),
             }
         }
         "SimpleHeader" => converter.format = Format::Simple,
         // Where these two would fail on text, its bytes are sent.
         "ByteArray" => {}
         "BinaryData" | "ByteBuffer" if !name.ends_with("delegate.converter.type") => {
-            let delegate = named(&option("delegate.converter.type"), reader);
+            let delegate = named(&option("delegate.converter.type"), tracker);
             converter = Converter { raw_bytes: true, ..delegate.unwrap_or(converter) };
         }
-        _ => reader.refuse(
+        _ => tracker.refuse(
             name,
             format!("walpost does not have {class}: it has the String, Json, ByteArray and BinaryData converters, and talks to no schema registry"),
         ),

@@ -1,6 +1,6 @@
 //! Accounts for the properties that have no counterpart in walpost's config.
 
-use super::reader::Reader;
+use super::tracker::PropertyTracker;
 
 /// By the start of their names, those that change the records.
 const REFUSED: [(&str, &str); 7] = [
@@ -77,31 +77,31 @@ const IGNORED: [(&[&str], &str); 16] = [
     ),
 ];
 
-pub fn settle(reader: &mut Reader, writes_schemas: bool) {
+pub fn settle(tracker: &mut PropertyTracker, writes_schemas: bool) {
     for (start, why) in REFUSED {
-        for name in reader.under(start) {
-            if reader.peek(&name).is_some() {
-                reader.refuse(&name, why);
+        for name in tracker.under(start) {
+            if tracker.peek(&name).is_some() {
+                tracker.refuse(&name, why);
             }
         }
     }
     for name in SCHEMA_ONLY {
-        if writes_schemas && reader.peek(name).is_some_and(|text| text != "none") {
-            reader.refuse(
+        if writes_schemas && tracker.peek(name).is_some_and(|text| text != "none") {
+            tracker.refuse(
                 name,
                 "it changes the schemas that JsonConverter writes, and walpost does not follow it",
             );
         }
-        reader.ignore(name, "it changes no schema that is written");
+        tracker.ignore(name, "it changes no schema that is written");
     }
-    if reader
+    if tracker
         .peek("skipped.operations")
         .is_some_and(|skipped| skipped.split(',').any(|operation| operation.trim() == "c"))
     {
-        reader.refuse("skipped.operations", "it skips inserts, which are the events");
+        tracker.refuse("skipped.operations", "it skips inserts, which are the events");
     }
     for (starts, reason) in IGNORED {
-        starts.iter().for_each(|start| reader.ignore_under(start, reason));
+        starts.iter().for_each(|start| tracker.ignore_under(start, reason));
     }
-    reader.ignore_under("", "walpost does not know it; check its spelling");
+    tracker.ignore_under("", "walpost does not know it; check its spelling");
 }

@@ -4,17 +4,17 @@
 mod converters;
 mod file;
 mod leftovers;
-mod reader;
 mod servers;
 mod sources;
 #[cfg(test)]
 mod tests;
+mod tracker;
 mod transforms;
 
 pub use file::Properties;
-use reader::Reader;
 use serde::Serialize;
 use toml::Table;
+use tracker::PropertyTracker;
 use transforms::Chain;
 use walpost_core::{Error, Result, TableName, outbox::Source};
 
@@ -53,34 +53,35 @@ pub fn import(connector: Properties, surroundings: Surroundings) -> Result<Impor
     if worker.is_none() {
         notes.push("No --worker was given, so its header converter, its delivery mode and its producer's settings are taken to be Connect's defaults.".into());
     }
-    let (reader, worker) = (&mut Reader::new(connector), &mut Reader::new(worker.unwrap_or_default()));
-    let chain = Chain::read(reader);
+    let (tracker, worker) =
+        (&mut PropertyTracker::new(connector), &mut PropertyTracker::new(worker.unwrap_or_default()));
+    let chain = Chain::read(tracker);
     if !chain.has_router() {
         return Err(Error::config(
             "the connector's transforms have no io.debezium.transforms.outbox.EventRouter",
         )
         .help("walpost stands in for outbox connectors only, and not for general change data capture"));
     }
-    if reader
+    if tracker
         .text("connector.class")
         .is_some_and(|class| !class.ends_with("PostgresConnector") && class != "Postgres")
     {
-        reader.refuse("connector.class", "walpost reads PostgreSQL only");
+        tracker.refuse("connector.class", "walpost reads PostgreSQL only");
     }
 
     let (postgres, kafka) =
-        (servers::postgres(reader, &mut notes), servers::kafka(reader, worker, &mut notes));
-    let (sources, outboxes) = outboxes(reader, &tables, chain.decodes_messages(), &mut notes);
-    let mut config = encoding(reader, worker);
-    chain.apply(reader, &sources, traced, &mut config);
+        (servers::postgres(tracker, &mut notes), servers::kafka(tracker, worker, &mut notes));
+    let (sources, outboxes) = outboxes(tracker, &tables, chain.decodes_messages(), &mut notes);
+    let mut config = encoding(tracker, worker);
+    chain.apply(tracker, &sources, traced, &mut config);
     let converters = [config.key_converter, config.value_converter, Some(config.header_converter)];
-    leftovers::settle(reader, converters.iter().flatten().any(|converter| converter.writes_schemas()));
+    leftovers::settle(tracker, converters.iter().flatten().any(|converter| converter.writes_schemas()));
     if config.expand_json {
         notes.push("Expanded JSON keeps its nulls, empty arrays and digits, which Debezium drops or rounds: check that consumers accept them.".into());
     }
 
     let refused =
-        reader.refused.drain(..).chain(worker.refused.iter().map(|why| format!("the worker's {why}")));
+        tracker.refused.drain(..).chain(worker.refused.iter().map(|why| format!("the worker's {why}")));
     let refused: Vec<_> = refused.collect();
     if !refused.is_empty() {
         return Err(Error {
@@ -90,7 +91,7 @@ pub fn import(connector: Properties, surroundings: Surroundings) -> Result<Impor
     }
     Router::new(&config)?;
 
-    let mut ignored = std::mem::take(&mut reader.ignored);
+    let mut ignored = std::mem::take(&mut tracker.ignored);
     ignored.sort_by(|a, b| a.property.cmp(&b.property));
     let mut text = comments(&notes, &ignored);
     let sections = [("[postgres]", postgres), ("[kafka]", kafka)].into_iter();
@@ -103,14 +104,14 @@ pub fn import(connector: Properties, surroundings: Surroundings) -> Result<Impor
 }
 
 fn outboxes(
-    reader: &mut Reader,
+    tracker: &mut PropertyTracker,
     given: &[TableName],
     messages: bool,
     notes: &mut Notes,
 ) -> (Vec<Source>, Vec<Table>) {
-    let (refusals, backfill) = (reader.refused.len(), backfill(reader, notes));
+    let (refusals, backfill) = (tracker.refused.len(), backfill(tracker, notes));
     let (mut sources, mut sections) = (Vec::new(), Vec::new());
-    for table in sources::tables(reader, given, notes) {
+    for table in sources::tables(tracker, given, notes) {
         let name = table.to_string();
         sections.push(toml::toml! { table = name backfill = backfill });
         sources.push(Source::Table(table));
@@ -118,14 +119,14 @@ fn outboxes(
     if messages {
         notes
             .push("Only transactional logical messages are sent: pg_logical_emit_message(true, ...).".into());
-        sections.extend(sources::messages(reader));
+        sections.extend(sources::messages(tracker));
         sources.push(Source::Messages(String::new()));
     }
-    if sources.is_empty() && reader.refused.len() == refusals {
-        reader.refuse("table.include.list", "it names no outbox; pass --table SCHEMA.TABLE");
+    if sources.is_empty() && tracker.refused.len() == refusals {
+        tracker.refuse("table.include.list", "it names no outbox; pass --table SCHEMA.TABLE");
     }
     // What Connect would drop is kept where it can be sent again.
-    if reader.word("errors.tolerance").is_some_and(|tolerance| tolerance == "all") {
+    if tracker.word("errors.tolerance").is_some_and(|tolerance| tolerance == "all") {
         sections
             .iter_mut()
             .for_each(|section| drop(section.insert("on_bad_event".into(), "dead-letter".into())));
@@ -134,12 +135,12 @@ fn outboxes(
 }
 
 /// `initial` sends the table only with a new slot, so taking over Debezium's sends nothing again.
-fn backfill(reader: &mut Reader, notes: &mut Notes) -> &'static str {
-    let sends_rows = match reader.word("snapshot.mode").as_deref() {
+fn backfill(tracker: &mut PropertyTracker, notes: &mut Notes) -> &'static str {
+    let sends_rows = match tracker.word("snapshot.mode").as_deref() {
         None | Some("initial" | "when_needed" | "exported") => true,
         Some("no_data" | "never" | "schema_only") => false,
         Some("configuration_based") => {
-            reader.parsed("snapshot.mode.configuration.based.snapshot.data").unwrap_or(false)
+            tracker.parsed("snapshot.mode.configuration.based.snapshot.data").unwrap_or(false)
         }
         Some("always") => {
             notes.push("snapshot.mode is always, but walpost sends the table only once. `walpost replay` sends it again.".into());
@@ -153,7 +154,7 @@ fn backfill(reader: &mut Reader, notes: &mut Notes) -> &'static str {
             true
         }
         Some(mode) => {
-            reader.refuse(
+            tracker.refuse(
                 "snapshot.mode",
                 format!("walpost has nothing like {mode:?}; use initial or no_data"),
             );
@@ -164,32 +165,32 @@ fn backfill(reader: &mut Reader, notes: &mut Notes) -> &'static str {
 }
 
 /// All of the `[debezium]` section that does not come from a transform.
-fn encoding(reader: &mut Reader, worker: &mut Reader) -> DebeziumConfig {
+fn encoding(tracker: &mut PropertyTracker, worker: &mut PropertyTracker) -> DebeziumConfig {
     let default = DebeziumConfig::default();
     let [key_converter, value_converter] = ["key.converter", "value.converter"].map(|role| {
-        let found = converters::find(role, reader, worker);
+        let found = converters::find(role, tracker, worker);
         if found.is_none() {
-            reader.refuse(role, "the connector does not name it, so the worker's decides the bytes; pass the worker's properties, which must name it, with --worker FILE");
+            tracker.refuse(role, "the connector does not name it, so the worker's decides the bytes; pass the worker's properties, which must name it, with --worker FILE");
         }
         found
     });
     let header_converter =
-        converters::find("header.converter", reader, worker).unwrap_or(default.header_converter);
+        converters::find("header.converter", tracker, worker).unwrap_or(default.header_converter);
     // The context headers came long after topic.prefix replaced database.server.name.
-    let is_old = reader.peek("topic.prefix").is_none() && reader.peek("database.server.name").is_some();
-    let topic_prefix = reader.text(if is_old { "database.server.name" } else { "topic.prefix" });
+    let is_old = tracker.peek("topic.prefix").is_none() && tracker.peek("database.server.name").is_some();
+    let topic_prefix = tracker.text(if is_old { "database.server.name" } else { "topic.prefix" });
     DebeziumConfig {
         key_converter,
         value_converter,
         header_converter,
-        context_headers: reader.parsed("extended.headers.enabled").unwrap_or(!is_old),
+        context_headers: tracker.parsed("extended.headers.enabled").unwrap_or(!is_old),
         topic_prefix: topic_prefix.unwrap_or_default(),
         modes: Modes {
-            decimal: reader.choice("decimal.handling.mode").unwrap_or(default.modes.decimal),
-            time: reader.choice("time.precision.mode").unwrap_or(default.modes.time),
-            binary: reader.choice("binary.handling.mode").unwrap_or(default.modes.binary),
-            interval: reader.choice("interval.handling.mode").unwrap_or(default.modes.interval),
-            money_digits: reader.parsed("money.fraction.digits").unwrap_or(default.modes.money_digits),
+            decimal: tracker.choice("decimal.handling.mode").unwrap_or(default.modes.decimal),
+            time: tracker.choice("time.precision.mode").unwrap_or(default.modes.time),
+            binary: tracker.choice("binary.handling.mode").unwrap_or(default.modes.binary),
+            interval: tracker.choice("interval.handling.mode").unwrap_or(default.modes.interval),
+            money_digits: tracker.parsed("money.fraction.digits").unwrap_or(default.modes.money_digits),
         },
         ..default
     }

@@ -5,16 +5,16 @@ use regex::Regex;
 use toml::Table;
 use walpost_core::SlotName;
 
-use super::{Notes, reader::Reader};
+use super::{Notes, tracker::PropertyTracker};
 
 const ESCAPED_IN_URLS: &AsciiSet =
     &NON_ALPHANUMERIC.remove(b'-').remove(b'.').remove(b'_').remove(b':').remove(b',');
 
-pub fn postgres(reader: &mut Reader, notes: &mut Notes) -> Table {
+pub fn postgres(tracker: &mut PropertyTracker, notes: &mut Notes) -> Table {
     let mut part = |name: &str| {
         let (name, encode) =
             (format!("database.{name}"), |text: &str| utf8_percent_encode(text, ESCAPED_IN_URLS).to_string());
-        reader.raw(&name).map(|text| references(&name, text.trim(), encode, notes))
+        tracker.raw(&name).map(|text| references(&name, text.trim(), encode, notes))
     };
     let (host, port, user, database) = (part("hostname"), part("port"), part("user"), part("dbname"));
     let tls = ["sslmode", "sslrootcert", "sslcert", "sslkey", "sslpassword"]
@@ -31,28 +31,28 @@ pub fn postgres(reader: &mut Reader, notes: &mut Notes) -> Table {
     } else {
         notes.push("The connector has no database.hostname: pass --postgres to `walpost run`.".into());
     }
-    if let Some(password) = reader.raw("database.password") {
+    if let Some(password) = tracker.raw("database.password") {
         section.insert("password".into(), secret("database.password", &password, notes).into());
     }
 
-    let slot = reader.text("slot.name").unwrap_or_else(|| "debezium".into());
+    let slot = tracker.text("slot.name").unwrap_or_else(|| "debezium".into());
     if let Err(why) = slot.parse::<SlotName>() {
-        reader.refuse("slot.name", why);
+        tracker.refuse("slot.name", why);
     }
     section.insert("slot".into(), slot.into());
     section.insert(
         "publication".into(),
-        reader.text("publication.name").unwrap_or_else(|| "dbz_publication".into()).into(),
+        tracker.text("publication.name").unwrap_or_else(|| "dbz_publication".into()).into(),
     );
-    match reader.word("plugin.name").as_deref() {
+    match tracker.word("plugin.name").as_deref() {
         Some("pgoutput") => {}
-        Some(_) => reader.refuse("plugin.name", "walpost can take over only a pgoutput slot; set it to pgoutput, with a new slot.name"),
+        Some(_) => tracker.refuse("plugin.name", "walpost can take over only a pgoutput slot; set it to pgoutput, with a new slot.name"),
         None => notes.push("The connector has no plugin.name. walpost can take over its slot only if that is a pgoutput one.".into()),
     }
     section
 }
 
-pub fn kafka(connector: &mut Reader, worker: &mut Reader, notes: &mut Notes) -> Table {
+pub fn kafka(connector: &mut PropertyTracker, worker: &mut PropertyTracker, notes: &mut Notes) -> Table {
     let exactly_once = connector.word("exactly.once.support").is_some_and(|support| support == "required")
         | worker.word("exactly.once.source.support").is_some_and(|support| support == "enabled");
     // The connector's override beats the worker's setting for producers, which beats its general one.
@@ -121,10 +121,10 @@ pub fn kafka(connector: &mut Reader, worker: &mut Reader, notes: &mut Notes) -> 
     section
 }
 
-fn new_topics(reader: &mut Reader) -> Option<Table> {
+fn new_topics(tracker: &mut PropertyTracker) -> Option<Table> {
     const DEFAULT: &str = "topic.creation.default.";
-    if !reader.list("topic.creation.groups").iter().all(|group| group == "default") {
-        reader.refuse(
+    if !tracker.list("topic.creation.groups").iter().all(|group| group == "default") {
+        tracker.refuse(
             "topic.creation.groups",
             "walpost creates all topics alike; create the groups' topics ahead, and remove it",
         );
@@ -132,13 +132,15 @@ fn new_topics(reader: &mut Reader) -> Option<Table> {
     let (mut topics, mut config) = (Table::new(), Table::new());
     for (name, key) in [("partitions", "partitions"), ("replication.factor", "replication_factor")] {
         // -1 stands for the broker's default.
-        let count = reader.parsed::<i16>(&format!("{DEFAULT}{name}")).filter(|count| *count > 0);
+        let count = tracker.parsed::<i16>(&format!("{DEFAULT}{name}")).filter(|count| *count > 0);
         topics.extend(count.map(|count| (key.into(), i64::from(count).into())));
     }
-    for name in
-        reader.under(DEFAULT).iter().filter(|name| !name.ends_with(".include") && !name.ends_with(".exclude"))
+    for name in tracker
+        .under(DEFAULT)
+        .iter()
+        .filter(|name| !name.ends_with(".include") && !name.ends_with(".exclude"))
     {
-        config.extend(reader.text(name).map(|text| (name[DEFAULT.len()..].into(), text.into())));
+        config.extend(tracker.text(name).map(|text| (name[DEFAULT.len()..].into(), text.into())));
     }
     if !config.is_empty() {
         topics.insert("config".into(), config.into());

@@ -3,30 +3,30 @@
 use toml::Table;
 use walpost_core::{TableName, outbox::Source};
 
-use super::{Notes, reader::Reader};
+use super::{Notes, tracker::PropertyTracker};
 
 /// The tables that the connector captures for their events.
-pub fn tables(reader: &mut Reader, given: &[TableName], notes: &mut Notes) -> Vec<TableName> {
-    let list = if reader.peek("table.include.list").is_none() && reader.peek("table.whitelist").is_some() {
+pub fn tables(tracker: &mut PropertyTracker, given: &[TableName], notes: &mut Notes) -> Vec<TableName> {
+    let list = if tracker.peek("table.include.list").is_none() && tracker.peek("table.whitelist").is_some() {
         "table.whitelist"
     } else {
         "table.include.list"
     };
     if !given.is_empty() {
-        reader.ignore(list, "--table names the tables");
+        tracker.ignore(list, "--table names the tables");
         return given.to_vec();
     }
     let helpers = ["heartbeat.action.query", "signal.data.collection"]
-        .map(|name| reader.peek(name).unwrap_or_default());
+        .map(|name| tracker.peek(name).unwrap_or_default());
     let helpers = helpers.join(" ").to_lowercase();
     let mut tables = Vec::new();
-    for pattern in reader.list(list) {
+    for pattern in tracker.list(list) {
         let names = literals(&pattern).unwrap_or_default();
         let names = names
             .iter()
             .map(|name| name.split_once('.').map(|(schema, table)| TableName::new(schema, table)));
         let Some(names) = names.collect::<Option<Vec<_>>>().filter(|names| !names.is_empty()) else {
-            reader.refuse(list, format!("{pattern:?} is not one SCHEMA.TABLE; name each outbox, or the root of its partitions, with --table"));
+            tracker.refuse(list, format!("{pattern:?} is not one SCHEMA.TABLE; name each outbox, or the root of its partitions, with --table"));
             continue;
         };
         for name in names {
@@ -50,22 +50,24 @@ pub fn tables(reader: &mut Reader, given: &[TableName], notes: &mut Notes) -> Ve
 }
 
 /// The sections for logical messages.
-pub fn messages(reader: &mut Reader) -> Vec<Table> {
+pub fn messages(tracker: &mut PropertyTracker) -> Vec<Table> {
     const INCLUDE: &str = "message.prefix.include.list";
     const EXCLUDE: &str = "message.prefix.exclude.list";
     let section = |prefix: String| toml::toml! { message_prefix = prefix };
     let mut sections = Vec::new();
-    for pattern in reader.list(INCLUDE) {
+    for pattern in tracker.list(INCLUDE) {
         let (lead, star) =
             pattern.trim_end_matches('$').strip_suffix(".*").map_or((&*pattern, ""), |lead| (lead, "*"));
         match literals(lead) {
             Some(prefixes) => sections.extend(prefixes.into_iter().map(|prefix| section(prefix + star))),
-            None => reader.refuse(INCLUDE, format!("{pattern:?} is neither a prefix nor one followed by .*")),
+            None => {
+                tracker.refuse(INCLUDE, format!("{pattern:?} is neither a prefix nor one followed by .*"))
+            }
         }
     }
     if sections.is_empty() {
         let mut all = section("*".into());
-        match reader.list(EXCLUDE).iter().map(|pattern| literals(pattern)).collect::<Option<Vec<_>>>() {
+        match tracker.list(EXCLUDE).iter().map(|pattern| literals(pattern)).collect::<Option<Vec<_>>>() {
             Some(excluded) if excluded.is_empty() => {}
             Some(excluded) => {
                 let quoted: Vec<_> = excluded
@@ -75,7 +77,7 @@ pub fn messages(reader: &mut Reader) -> Vec<Table> {
                     .collect();
                 all.insert("filter".into(), format!("prefix NOT IN ({})", quoted.join(", ")).into());
             }
-            None => reader.refuse(EXCLUDE, "it has a pattern; list the prefixes one by one"),
+            None => tracker.refuse(EXCLUDE, "it has a pattern; list the prefixes one by one"),
         }
         sections.push(all);
     }

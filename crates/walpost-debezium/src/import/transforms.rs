@@ -2,7 +2,7 @@
 
 use walpost_core::outbox::Source;
 
-use super::{reader::Reader, sources::first_topic};
+use super::{sources::first_topic, tracker::PropertyTracker};
 use crate::{
     DebeziumConfig,
     config::Route,
@@ -34,14 +34,14 @@ impl Transform {
 }
 
 impl Chain {
-    pub fn read(reader: &mut Reader) -> Self {
+    pub fn read(tracker: &mut PropertyTracker) -> Self {
         let transform = |name| {
             let prefix = format!("transforms.{name}.");
-            Transform { class: reader.peek(&format!("{prefix}type")).unwrap_or_default().into(), prefix }
+            Transform { class: tracker.peek(&format!("{prefix}type")).unwrap_or_default().into(), prefix }
         };
-        let names = reader.peek("transforms").unwrap_or_default().split(',').map(str::trim);
+        let names = tracker.peek("transforms").unwrap_or_default().split(',').map(str::trim);
         let chain = Self(names.filter(|name| !name.is_empty()).map(transform).collect());
-        reader.raw("transforms");
+        tracker.raw("transforms");
         chain
     }
 
@@ -53,82 +53,89 @@ impl Chain {
         self.0.iter().take_while(|transform| !transform.is(ROUTER)).any(|transform| transform.is(DECODER))
     }
 
-    pub fn apply(&self, reader: &mut Reader, sources: &[Source], traced: bool, config: &mut DebeziumConfig) {
+    pub fn apply(
+        &self,
+        tracker: &mut PropertyTracker,
+        sources: &[Source],
+        traced: bool,
+        config: &mut DebeziumConfig,
+    ) {
         let (mut routed, mut predicates) = (false, Vec::new());
         let topics: Vec<_> = sources.iter().map(|source| first_topic(&config.topic_prefix, source)).collect();
         for transform in &self.0 {
             let (class, predicate) = (transform.option("type"), transform.option("predicate"));
-            let negate = reader.parsed(&transform.option("negate")).unwrap_or(false);
+            let negate = tracker.parsed(&transform.option("negate")).unwrap_or(false);
             // The decoder touches only messages, whatever its predicate lets through.
-            if let Some(name) = reader.text(&predicate).filter(|_| !transform.is(DECODER)) {
-                let matched = matches(reader, &name, &topics).filter(|_| !routed);
+            if let Some(name) = tracker.text(&predicate).filter(|_| !transform.is(DECODER)) {
+                let matched = matches(tracker, &name, &topics).filter(|_| !routed);
                 let applies = |wanted| {
                     matched.as_ref().is_some_and(|all| all.iter().all(|one| (*one != negate) == wanted))
                 };
                 if applies(false) && !transform.is(ROUTER) {
-                    reader.ignore_under(&transform.prefix, "its predicate keeps it from the outbox's events");
+                    tracker
+                        .ignore_under(&transform.prefix, "its predicate keeps it from the outbox's events");
                     continue;
                 } else if !applies(true) {
-                    reader.refuse(&predicate, "it may hold for some events only, and walpost treats all alike; if other tables are captured, name the outboxes with --table");
+                    tracker.refuse(&predicate, "it may hold for some events only, and walpost treats all alike; if other tables are captured, name the outboxes with --table");
                 }
                 predicates.push(name);
             }
-            reader.raw(&class);
+            tracker.raw(&class);
             if transform.is(ROUTER) && !routed {
-                router(reader, transform, traced, config);
+                router(tracker, transform, traced, config);
                 routed = true;
             } else if transform.is(DECODER) && !routed {
-                reader.ignore(&transform.option("fields.null.include"), "a null member is always NULL");
+                tracker.ignore(&transform.option("fields.null.include"), "a null member is always NULL");
             } else if transform.is(DROP_HEADERS) {
                 // Before the router, only the connector's own headers exist.
-                let names = reader.list(&transform.option("headers")).into_iter();
+                let names = tracker.list(&transform.option("headers")).into_iter();
                 config.drop_headers.extend(names.filter(|name| routed || name.starts_with("__debezium.")));
             } else if transform.is(REGEX_ROUTER) && routed {
-                let mut option = |name| reader.text(&transform.option(name)).unwrap_or_default();
+                let mut option = |name| tracker.text(&transform.option(name)).unwrap_or_default();
                 let route = Route { regex: option("regex"), replacement: option("replacement") };
-                config.routes.push(checked(reader, &transform.option("regex"), route));
+                config.routes.push(checked(tracker, &transform.option("regex"), route));
             } else if transform.class.is_empty() {
-                reader.refuse(&class, "it is missing");
+                tracker.refuse(&class, "it is missing");
             } else {
-                reader.refuse(&class, format!("walpost cannot apply {} here", transform.class));
+                tracker.refuse(&class, format!("walpost cannot apply {} here", transform.class));
             }
-            reader.ignore_under(
+            tracker.ignore_under(
                 &transform.prefix,
                 "the transform has no such option, so Debezium ignores it too",
             );
         }
         for name in predicates {
-            reader.under(&format!("predicates.{name}.")).iter().for_each(|name| drop(reader.raw(name)));
+            tracker.under(&format!("predicates.{name}.")).iter().for_each(|name| drop(tracker.raw(name)));
         }
-        reader.raw("predicates");
-        reader.ignore_under("predicates.", "no transform of the outbox's events uses it");
-        reader.ignore_under("transforms.", "its transform is not listed in transforms");
+        tracker.raw("predicates");
+        tracker.ignore_under("predicates.", "no transform of the outbox's events uses it");
+        tracker.ignore_under("transforms.", "its transform is not listed in transforms");
     }
 }
 
 /// Whether the predicate holds for the events of each topic; `None` if that cannot be told.
-fn matches(reader: &Reader, name: &str, topics: &[String]) -> Option<Vec<bool>> {
-    match reader.peek(&format!("predicates.{name}.type"))?.rsplit('.').next()? {
+fn matches(tracker: &PropertyTracker, name: &str, topics: &[String]) -> Option<Vec<bool>> {
+    match tracker.peek(&format!("predicates.{name}.type"))?.rsplit('.').next()? {
         "RecordIsTombstone" => Some(vec![false]),
         "TopicNameMatches" => {
-            let pattern = whole(reader.peek(&format!("predicates.{name}.pattern"))?).ok()?;
+            let pattern = whole(tracker.peek(&format!("predicates.{name}.pattern"))?).ok()?;
             Some(topics.iter().map(|topic| pattern.is_match(topic)).collect())
         }
         _ => None,
     }
 }
 
-fn checked(reader: &mut Reader, name: &str, route: Route) -> Route {
+fn checked(tracker: &mut PropertyTracker, name: &str, route: Route) -> Route {
     if let Err(why) = Rule::new(&route) {
-        reader.refuse(name, why);
+        tracker.refuse(name, why);
     }
     route
 }
 
-fn router(reader: &mut Reader, transform: &Transform, traced: bool, config: &mut DebeziumConfig) {
+fn router(tracker: &mut PropertyTracker, transform: &Transform, traced: bool, config: &mut DebeziumConfig) {
     let option = |name| transform.option(name);
     let mut route = Route::default();
-    let blamed = option(if reader.peek(&option("route.topic.regex")).is_some() {
+    let blamed = option(if tracker.peek(&option("route.topic.regex")).is_some() {
         "route.topic.regex"
     } else {
         "route.topic.replacement"
@@ -141,39 +148,39 @@ fn router(reader: &mut Reader, transform: &Transform, traced: bool, config: &mut
         ("route.topic.regex", &mut route.regex),
         ("route.topic.replacement", &mut route.replacement),
     ] {
-        if let Some(text) = reader.text(&option(name)) {
+        if let Some(text) = tracker.text(&option(name)) {
             *setting = text;
         }
     }
-    config.routes = vec![checked(reader, &blamed, route)];
-    config.timestamp = reader.text(&option("table.field.event.timestamp"));
-    config.schema_version = reader.text(&option("table.field.event.schema.version"));
-    config.expand_json = reader.parsed(&option("table.expand.json.payload")).unwrap_or(false);
-    config.tombstone_on_empty = reader.parsed(&option("route.tombstone.on.empty.payload")).unwrap_or(false);
+    config.routes = vec![checked(tracker, &blamed, route)];
+    config.timestamp = tracker.text(&option("table.field.event.timestamp"));
+    config.schema_version = tracker.text(&option("table.field.event.schema.version"));
+    config.expand_json = tracker.parsed(&option("table.expand.json.payload")).unwrap_or(false);
+    config.tombstone_on_empty = tracker.parsed(&option("route.tombstone.on.empty.payload")).unwrap_or(false);
 
     let placements = option("table.fields.additional.placement");
-    match reader.list(&placements).iter().map(|text| text.parse()).collect() {
+    match tracker.list(&placements).iter().map(|text| text.parse()).collect() {
         Ok(additional) => config.additional = additional,
-        Err(why) => reader.refuse(&placements, why as String),
+        Err(why) => tracker.refuse(&placements, why as String),
     }
     // The first name is the one up to Debezium 3.5.
-    let strict = reader.parsed(&option("table.fields.additional.error.on.missing")).unwrap_or(true);
+    let strict = tracker.parsed(&option("table.fields.additional.error.on.missing")).unwrap_or(true);
     let missing = option("table.field.additional.missing");
-    match reader.word(&missing).as_deref() {
+    match tracker.word(&missing).as_deref() {
         None => config.ignore_missing = !strict,
         Some(word @ ("ignore" | "error")) => config.ignore_missing = word == "ignore",
-        Some(_) => reader.refuse(&missing, "it is error or ignore"),
+        Some(_) => tracker.refuse(&missing, "it is error or ignore"),
     }
 
     if traced {
         config.trace_context =
-            reader.text(&option("tracing.span.context.field")).or(Some("tracingspancontext".into()));
-        reader.ignore_under(
+            tracker.text(&option("tracing.span.context.field")).or(Some("tracingspancontext".into()));
+        tracker.ignore_under(
             &option("tracing."),
             "walpost passes the row's trace on, and starts no span or trace",
         );
     }
-    reader.ignore_under(
+    tracker.ignore_under(
         &option("tracing."),
         "it acts only on a worker with an OpenTelemetry SDK; if yours has one, pass --opentelemetry",
     );
@@ -190,6 +197,6 @@ fn router(reader: &mut Reader, transform: &Transform, traced: bool, config: &mut
         ("table.json.payload.empty.array.behavior", "expanded JSON always keeps its empty arrays"),
         ("field.name.adjustment.mode", "expanded JSON always keeps its names"),
     ] {
-        reader.ignore(&option(name), reason);
+        tracker.ignore(&option(name), reason);
     }
 }

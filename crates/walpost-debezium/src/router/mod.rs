@@ -3,10 +3,11 @@
 mod fields;
 pub mod topics;
 
-use std::{sync::LazyLock, time::SystemTime};
+use std::sync::LazyLock;
 
 use fields::{Fields, Wanted};
 use topics::Topics;
+use uuid::Uuid;
 use walpost_core::{
     BadEvent, Error, Headers, Record, Result,
     mapping::{Encoder, Layout, Mapping, Unrepeatable, text},
@@ -24,12 +25,7 @@ use crate::{
 const RUN_ID_HEADER: &str = "__debezium.context.runId";
 
 /// A UUID of version 7, new at each start.
-static RUN_ID: LazyLock<String> = LazyLock::new(|| {
-    let millis = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_millis();
-    let (high, variant, low) =
-        (fastrand::u16(..0x1000), fastrand::u16(0x8000..0xc000), fastrand::u64(..1 << 48));
-    format!("{:08x}-{:04x}-7{high:03x}-{variant:04x}-{low:012x}", millis >> 16, millis & 0xffff)
-});
+static RUN_ID: LazyLock<String> = LazyLock::new(|| Uuid::now_v7().to_string());
 
 /// Each number in it indexes `wanted`.
 #[derive(Clone, Debug)]

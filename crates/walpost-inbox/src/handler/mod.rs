@@ -4,7 +4,7 @@ mod function;
 mod table;
 
 pub use function::Function;
-pub use table::{Part, Table};
+pub use table::{RecordPart, Table};
 use walpost_core::Result;
 use walpost_postgres::Connection;
 

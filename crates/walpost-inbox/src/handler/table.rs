@@ -3,23 +3,24 @@
 use std::collections::BTreeMap;
 
 use serde::{Deserialize, de::IntoDeserializer};
+use uuid::Uuid;
 use walpost_core::{Error, Origin, Result, TableName, quote_identifier};
 use walpost_postgres::{Connection, literal};
 
 use super::{Handler, restore_settings};
-use crate::{Record, store::binary::Rows};
+use crate::{Record, store::binary::CopyBuffer};
 
 #[derive(Clone, Debug)]
 pub struct Table {
     pub name: TableName,
     /// The columns that are not named after their part.
-    pub columns: BTreeMap<String, Part>,
+    pub columns: BTreeMap<String, RecordPart>,
 }
 
 /// A part of a record.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
 #[serde(rename_all = "snake_case")]
-pub enum Part {
+pub enum RecordPart {
     Topic,
     Partition,
     Offset,
@@ -41,11 +42,15 @@ struct Column {
 }
 
 /// Writes one cell.
-type Encode = fn(&mut Rows, Part, &Record) -> Result<()>;
+type Encode = fn(&mut CopyBuffer, RecordPart, &Record) -> Result<()>;
 
 impl Table {
     /// The table with the columns that are filled, as SQL, and how each is.
-    async fn plan(&self, connection: &mut Connection, first: &str) -> Result<(String, Vec<(Part, Encode)>)> {
+    async fn plan(
+        &self,
+        connection: &mut Connection,
+        first: &str,
+    ) -> Result<(String, Vec<(RecordPart, Encode)>)> {
         let (name, mut names, mut plan) = (&self.name, Vec::new(), Vec::new());
         let sql = format!(
             "{first} SELECT json_agg(json_build_object(
@@ -71,7 +76,7 @@ impl Table {
         }
         for Column { name: column, kind, needed, allowed } in &columns {
             let own_name = || {
-                Part::deserialize(column.as_str().into_deserializer())
+                RecordPart::deserialize(column.as_str().into_deserializer())
                     .map_err(|_: serde::de::value::Error| ())
             };
             let Some(part) = self.columns.get(column).copied().or_else(|| own_name().ok()) else {
@@ -96,7 +101,7 @@ impl Table {
             plan.push((part, encoder(part, kind).map_err(unfit)?));
             names.push(quote_identifier(column));
         }
-        if plan.iter().all(|(part, _)| *part != Part::Value) {
+        if plan.iter().all(|(part, _)| *part != RecordPart::Value) {
             return Err(Error::config(format!("no column of {name} takes the record's value"))
                 .help(r#"call one "value", or name one: columns = { payload = "value" }"#));
         }
@@ -115,7 +120,7 @@ impl Handler for Table {
         let lock = format!("LOCK ONLY {} IN ROW EXCLUSIVE MODE;", self.name.sql());
         let (target, plan) = self.plan(connection, &lock).await?;
         let size = |record: &Record| record.value.map_or(0, <[u8]>::len) + record.headers.len() + 160;
-        let mut rows = Rows::with_capacity(records.iter().map(size).sum());
+        let mut rows = CopyBuffer::with_capacity(records.iter().map(size).sum());
         for record in records {
             rows.begin_row(plan.len());
             plan.iter().try_for_each(|(part, encode)| encode(&mut rows, *part, record))?;
@@ -125,7 +130,7 @@ impl Handler for Table {
 }
 
 /// How `part` goes into a column of type `kind`, or else the types that it can go into.
-fn encoder(part: Part, kind: &str) -> Result<Encode, &'static str> {
+fn encoder(part: RecordPart, kind: &str) -> Result<Encode, &'static str> {
     macro_rules! cell {
         (|$rows:ident, $part:pat_param, $record:ident| $write:expr) => {
             Ok(|$rows, $part, $record| {
@@ -135,14 +140,18 @@ fn encoder(part: Part, kind: &str) -> Result<Encode, &'static str> {
         };
     }
     match (part, kind) {
-        (Part::Partition, "integer") => {
+        (RecordPart::Partition, "integer") => {
             cell!(|rows, _, record| rows.cell(Some(&record.partition.to_be_bytes())))
         }
-        (Part::Partition, _) => Err("integer"),
-        (Part::Offset, "bigint") => cell!(|rows, _, record| rows.cell(Some(&record.offset.to_be_bytes()))),
-        (Part::Offset, _) => Err("bigint"),
-        (Part::Timestamp, "timestamp with time zone") => cell!(|rows, _, record| rows.time(record.timestamp)),
-        (Part::Timestamp, _) => Err("timestamptz"),
+        (RecordPart::Partition, _) => Err("integer"),
+        (RecordPart::Offset, "bigint") => {
+            cell!(|rows, _, record| rows.cell(Some(&record.offset.to_be_bytes())))
+        }
+        (RecordPart::Offset, _) => Err("bigint"),
+        (RecordPart::Timestamp, "timestamp with time zone") => {
+            cell!(|rows, _, record| rows.time(record.timestamp))
+        }
+        (RecordPart::Timestamp, _) => Err("timestamptz"),
         (_, "bytea" | "text" | "character varying" | "json") => {
             cell!(|rows, part, record| rows.cell(bytes(part, record)))
         }
@@ -153,22 +162,24 @@ fn encoder(part: Part, kind: &str) -> Result<Encode, &'static str> {
     }
 }
 
-fn bytes<'a>(part: Part, record: &Record<'a>) -> Option<&'a [u8]> {
+fn bytes<'a>(part: RecordPart, record: &Record<'a>) -> Option<&'a [u8]> {
     match part {
-        Part::Topic => Some(record.topic.as_bytes()),
-        Part::EventId => record.event_id,
-        Part::Key => record.key,
-        Part::Value => record.value,
-        Part::Headers => Some(record.headers),
-        Part::Partition | Part::Offset | Part::Timestamp => None,
+        RecordPart::Topic => Some(record.topic.as_bytes()),
+        RecordPart::EventId => record.event_id,
+        RecordPart::Key => record.key,
+        RecordPart::Value => record.value,
+        RecordPart::Headers => Some(record.headers),
+        RecordPart::Partition | RecordPart::Offset | RecordPart::Timestamp => None,
     }
 }
 
-/// Fails as the server would, so that the record counts as bad.
+/// Takes 32 hex digits with hyphens anywhere. Fails as the server would, so that the record counts
+/// as bad.
 fn uuid(text: &[u8]) -> Result<[u8; 16]> {
     let mut digits = text.iter().copied().filter(|&byte| byte != b'-');
     let hex: [u8; 32] = std::array::from_fn(|_| digits.next().unwrap_or(0));
-    const_hex::decode_to_array(hex).ok().filter(|_| digits.next().is_none()).ok_or_else(|| Error {
+    let id = Uuid::try_parse_ascii(&hex).ok().filter(|_| digits.next().is_none());
+    id.map(Uuid::into_bytes).ok_or_else(|| Error {
         origin: Some(Box::new(Origin { sqlstate: "22P02".into(), routine: String::new() })),
         ..Error::config("invalid input syntax for type uuid")
     })

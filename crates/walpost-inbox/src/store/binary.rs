@@ -25,9 +25,9 @@ impl Array {
 }
 
 /// The data of one `COPY`.
-pub struct Rows(Vec<u8>);
+pub struct CopyBuffer(Vec<u8>);
 
-impl Rows {
+impl CopyBuffer {
     pub fn with_capacity(bytes: usize) -> Self {
         let mut out = Vec::with_capacity(bytes);
         out.put_slice(b"PGCOPY\n\xff\r\n\0\0\0\0\0\0\0\0\0");

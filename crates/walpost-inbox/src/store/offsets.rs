@@ -18,10 +18,10 @@ use serde::Deserialize;
 use walpost_core::{Error, Result};
 use walpost_postgres::{Connection, literal};
 
-use crate::record::{Entry, Lane};
+use crate::record::{Assignment, Entry};
 
 #[derive(Debug, Deserialize)]
-pub struct Stored {
+pub struct StoredOffset {
     pub topic: String,
     pub partition: i32,
     pub topic_id: String,
@@ -33,7 +33,7 @@ pub const WHERE_THE_REASON_IS: &str =
     "the reason is in: SELECT * FROM walpost.inbox_offsets WHERE error IS NOT NULL";
 const COLUMNS: &str = "topic, partition, topic_id, next_offset, error IS NOT NULL AS stopped";
 
-pub async fn all(connection: &mut Connection, group: &str) -> Result<Vec<Stored>> {
+pub async fn all(connection: &mut Connection, group: &str) -> Result<Vec<StoredOffset>> {
     let rows = format!("SELECT {COLUMNS} FROM walpost.inbox_offsets WHERE group_id = {}", literal(group));
     connection.json(&format!("SELECT coalesce(json_agg(stored), '[]') FROM ({rows}) AS stored")).await
 }
@@ -45,7 +45,7 @@ pub async fn claim(
     (topic, partition): (&str, i32),
     topic_id: &str,
     earliest: i64,
-) -> Result<Stored> {
+) -> Result<StoredOffset> {
     let key = format!("{}, {}, {partition}", literal(group), literal(topic));
     let sql = format!(
         "BEGIN ISOLATION LEVEL READ COMMITTED;
@@ -59,7 +59,7 @@ pub async fn claim(
     connection.last_json().await
 }
 
-impl Stored {
+impl StoredOffset {
     /// Refuses an offset that means nothing in the topic as it is now.
     pub fn require_topic(&self, group: &str, topic_id: &str) -> Result<()> {
         if self.topic_id == topic_id {
@@ -99,8 +99,8 @@ impl Stored {
         )
     }
 
-    pub(crate) fn into_lane(self, group: &str) -> Arc<Lane> {
-        Arc::new(Lane {
+    pub(crate) fn into_assignment(self, group: &str) -> Arc<Assignment> {
+        Arc::new(Assignment {
             scope: super::seen::scope(group, &self.topic),
             topic: self.topic,
             partition: self.partition,
@@ -114,45 +114,52 @@ impl Stored {
 }
 
 /// An open transaction that holds the offsets of some entries' partitions.
-pub(crate) struct Turn<'a> {
+pub(crate) struct OffsetTransaction<'a> {
     group: String,
-    /// Each lane, and the offset after its last entry.
-    ends: BTreeMap<(&'a str, i32), (&'a Lane, i64)>,
+    /// Each assignment, and the offset after its last entry.
+    ends: BTreeMap<(&'a str, i32), (&'a Assignment, i64)>,
 }
 
-impl<'a> Turn<'a> {
+impl<'a> OffsetTransaction<'a> {
     /// Begins the transaction, and returns the entries that nobody has applied.
     pub async fn begin(
         connection: &mut Connection,
         group: &str,
         entries: &'a [Entry],
     ) -> Result<(Self, impl Iterator<Item = &'a Entry> + use<'a>)> {
-        let runs = entries.chunk_by(|a, b| Arc::ptr_eq(&a.lane, &b.lane)).filter_map(<[Entry]>::last);
-        let mut turn = Self { group: literal(group), ends: BTreeMap::new() };
-        turn.ends.extend(
-            runs.map(|Entry { lane, offset, .. }| ((&*lane.topic, lane.partition), (&**lane, offset + 1))),
-        );
+        let runs =
+            entries.chunk_by(|a, b| Arc::ptr_eq(&a.assignment, &b.assignment)).filter_map(<[Entry]>::last);
+        let mut transaction = Self { group: literal(group), ends: BTreeMap::new() };
+        transaction.ends.extend(runs.map(|Entry { assignment, offset, .. }| {
+            ((&*assignment.topic, assignment.partition), (&**assignment, offset + 1))
+        }));
         let sql = format!(
             "BEGIN; SELECT coalesce(json_agg(stored), '[]') FROM (
                 SELECT {COLUMNS} FROM walpost.inbox_offsets JOIN {} USING (topic, partition)
                 WHERE group_id = {} ORDER BY topic, partition FOR UPDATE OF inbox_offsets) AS stored",
-            turn.values(),
-            turn.group
+            transaction.values(),
+            transaction.group
         );
         connection.send_query(&sql).await?;
         let mut found = 0;
-        for stored in connection.last_json::<Vec<Stored>>().await? {
-            let lane = turn.ends.get(&(stored.topic.as_str(), stored.partition)).map(|(lane, _)| lane);
-            let continues = |lane: &&&Lane| {
-                lane.topic_id == stored.topic_id
-                    && lane.applied.fetch_max(stored.next_offset, Relaxed) <= stored.next_offset
+        for stored in connection.last_json::<Vec<StoredOffset>>().await? {
+            let assignment = transaction
+                .ends
+                .get(&(stored.topic.as_str(), stored.partition))
+                .map(|(assignment, _)| assignment);
+            let continues = |assignment: &&&Assignment| {
+                assignment.topic_id == stored.topic_id
+                    && assignment.applied.fetch_max(stored.next_offset, Relaxed) <= stored.next_offset
             };
-            found += lane.filter(continues).iter().count();
+            found += assignment.filter(continues).iter().count();
         }
-        if found < turn.ends.len() {
+        if found < transaction.ends.len() {
             return Err(Error::transient("a stored offset was moved back or deleted"));
         }
-        Ok((turn, entries.iter().filter(|entry| entry.offset >= entry.lane.applied.load(Relaxed))))
+        Ok((
+            transaction,
+            entries.iter().filter(|entry| entry.offset >= entry.assignment.applied.load(Relaxed)),
+        ))
     }
 
     pub async fn commit(self, connection: &mut Connection) -> Result<()> {
@@ -164,15 +171,16 @@ impl<'a> Turn<'a> {
             self.group
         );
         connection.query_patiently(&sql).await?;
-        for (lane, end) in self.ends.into_values() {
-            lane.applied.fetch_max(end, Relaxed);
+        for (assignment, end) in self.ends.into_values() {
+            assignment.applied.fetch_max(end, Relaxed);
         }
         Ok(())
     }
 
     fn values(&self) -> String {
-        let row =
-            |(lane, end): &(&Lane, i64)| format!("({}, {}, {end})", literal(&lane.topic), lane.partition);
+        let row = |(assignment, end): &(&Assignment, i64)| {
+            format!("({}, {}, {end})", literal(&assignment.topic), assignment.partition)
+        };
         format!(
             "(VALUES {}) AS ends (topic, partition, next)",
             self.ends.values().map(row).collect::<Vec<_>>().join(", ")
@@ -191,14 +199,14 @@ pub(crate) async fn note_stop(
         "UPDATE walpost.inbox_offsets SET error = {} WHERE (group_id, topic, partition) = ({}, {}, {}) AND next_offset <= {}",
         literal(error),
         literal(group),
-        literal(&entry.lane.topic),
-        entry.lane.partition,
+        literal(&entry.assignment.topic),
+        entry.assignment.partition,
         entry.offset
     );
     connection.query_patiently(&sql).await.map(drop)
 }
 
-/// Ends the session of a copy that froze in its turn and keeps the session `waiter` from its own.
+/// Ends the session of a copy that froze in its transaction and blocks the session `waiter`.
 /// No timeout of the server's does that in the middle of a `COPY`.
 pub async fn evict_frozen(connection: &mut Connection, waiter: i32) -> Result<bool> {
     let sql = format!(

@@ -11,7 +11,7 @@ use walpost_core::{
 };
 use walpost_postgres::Connection;
 
-use super::binary::{Array, Rows};
+use super::binary::{Array, CopyBuffer};
 use crate::Record;
 
 /// A longer id is stored as its hash, since an index entry has a limit. A shorter one is not, so
@@ -34,7 +34,7 @@ pub async fn assume_new(
     records: &[Record<'_>],
     retention: Duration,
 ) -> Result<()> {
-    let (expiry, mut rows) = (expiry(retention), Rows::with_capacity(records.len() * 72));
+    let (expiry, mut rows) = (expiry(retention), CopyBuffer::with_capacity(records.len() * 72));
     for (scope, id) in records.iter().filter_map(|record| Some((record.scope, record.event_id?))) {
         rows.begin_row(3);
         rows.cell(Some(&scope.to_be_bytes()));

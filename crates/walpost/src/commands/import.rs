@@ -1,51 +1,17 @@
 //! `walpost import debezium`.
 
-use std::{
-    io::IsTerminal,
-    path::{Path, PathBuf},
-};
+use std::{io::IsTerminal, path::Path};
 
-use clap::{Args, Subcommand, builder::BoolishValueParser};
 use tokio_util::sync::CancellationToken;
-use walpost_core::{Result, TableName};
+use walpost_core::Result;
 use walpost_debezium::import::{Properties, Surroundings, import};
 
-use crate::{Status, cli::Format, config::read_text, output::list};
-
-const EXAMPLES: &str = "Examples:
-  walpost import debezium connector.json --worker connect-distributed.properties > walpost.toml
-  walpost import debezium kafka-connector.yaml --worker kafka-connect.yaml --table shop.outbox";
-
-#[derive(Args)]
-#[command(after_help = EXAMPLES)]
-pub struct Arguments {
-    #[command(subcommand)]
-    from: Origin,
-}
-
-#[derive(Subcommand)]
-enum Origin {
-    /// Print the config that sends what a Debezium outbox connector sends, from its slot
-    #[command(after_help = EXAMPLES)]
-    Debezium(Debezium),
-}
-
-#[derive(Args)]
-struct Debezium {
-    /// The connector: JSON, properties or a Strimzi KafkaConnector
-    file: PathBuf,
-    /// The Connect worker's properties, or a Strimzi KafkaConnect: converters, brokers and delivery mode
-    #[arg(long, env = "WALPOST_WORKER", value_name = "FILE")]
-    worker: Option<PathBuf>,
-    /// An outbox table, in place of table.include.list; may be repeated
-    #[arg(long, env = "WALPOST_TABLE")]
-    table: Vec<TableName>,
-    /// The worker has an OpenTelemetry SDK, so records carry their row's trace context
-    #[arg(long, env = "WALPOST_OPENTELEMETRY", value_parser = BoolishValueParser::new())]
-    opentelemetry: bool,
-    #[command(flatten)]
-    format: Format,
-}
+use crate::{
+    Status,
+    cli::import::{Arguments, Origin},
+    config::read_text,
+    output::list,
+};
 
 pub async fn run(
     Arguments { from: Origin::Debezium(arguments) }: Arguments,

@@ -1,39 +1,24 @@
 //! `walpost inbox`.
 
-use clap::{Args, builder::BoolishValueParser};
 use futures_util::{FutureExt, StreamExt, future::LocalBoxFuture, stream::FuturesUnordered};
 use tokio_util::sync::CancellationToken;
 use walpost_core::{Error, Result};
-use walpost_inbox::{Inbox, InboxConfig, Settings, Target, Watch};
+use walpost_inbox::{HandlerConfig, Inbox, InboxConfig, ProcessMonitor, Settings};
 use walpost_relay::Relay;
 use walpost_runtime::{Checklist, Until, interrupted};
 use walpost_saga::{Participant, outbox};
 
-use crate::{Status, cli, config::Config, http};
-
-#[derive(Args)]
-#[command(after_help = "Examples:
-  walpost inbox --config walpost.toml --http :9464
-  walpost inbox --config walpost.toml --drain")]
-pub struct Arguments {
-    /// Apply what the topics hold now, and exit
-    #[arg(long, env = "WALPOST_DRAIN", value_parser = BoolishValueParser::new())]
-    drain: bool,
-    #[command(flatten)]
-    http: cli::Http,
-    #[command(flatten)]
-    target: cli::Target,
-}
+use crate::{Status, cli::inbox::Arguments, config::Config, http};
 
 pub(super) type Job<'a> = LocalBoxFuture<'a, Result<()>>;
 
-/// Evaluates `$work` with the handler of `$target`, whichever type that has.
+/// Evaluates `$work` with the handler of `$config`, whichever type that has.
 macro_rules! with_handler {
-    ($target:expr, |$handler:ident| $work:expr) => {
-        match $target {
-            Target::Table($handler) => $work,
-            Target::Function($handler) => $work,
-            Target::Participant(name) => {
+    ($config:expr, |$handler:ident| $work:expr) => {
+        match $config {
+            HandlerConfig::Table($handler) => $work,
+            HandlerConfig::Function($handler) => $work,
+            HandlerConfig::Participant(name) => {
                 let $handler = Participant(name);
                 $work
             }
@@ -48,27 +33,28 @@ pub async fn run(Arguments { drain, http, target }: Arguments, stop: &Cancellati
         return Err(Error::config("the config has no [[inbox]] section")
             .help("pass --config a file with one, which sets topics, group, and table or function"));
     }
-    let (base, stop, watch) =
-        (config.relay()?, &stop.child_token(), &Watch::new(http.address.is_some() && !drain));
+    let base = config.relay()?;
+    let stop = &stop.child_token();
+    let process = &ProcessMonitor::new(http.address.is_some() && !drain);
     let until = if drain { Until::Drained } else { Until::Stopped };
     let replies = inboxes.iter().any(is_participant).then(|| outbox::relay(&base)).transpose()?;
     let work = async {
-        let mut jobs = jobs(&base, inboxes, until, watch, stop).await?;
-        let mut relay = replies.as_ref().map(|relay| outbox::run(relay, until, watch, stop).boxed_local());
+        let mut jobs = jobs(&base, inboxes, until, process, stop).await?;
+        let mut relay = replies.as_ref().map(|relay| outbox::run(relay, until, process, stop).boxed_local());
         // A drain sends the replies once they are all there.
         jobs.extend(relay.take_if(|_| !drain));
         together(jobs, stop).await?;
         together(relay, stop).await
     };
     let title = format!("inbox of {}", config.postgres()?.database());
-    http::serving(http.address.as_deref(), title, &watch.monitor, work).await.map(|()| Status::Done)
+    http::serving(http.address.as_deref(), title, &process.monitor, work).await.map(|()| Status::Done)
 }
 
 /// Tests each `[[inbox]]` section.
 pub(super) async fn check(config: &Config, list: &mut Checklist) -> Result<()> {
     let base = config.relay()?;
-    for (settings, target) in InboxConfig::parse_all(&config.file.inbox)? {
-        with_handler!(target, |handler| on_servers_of(&base, settings).check(handler, list).await);
+    for (settings, config) in InboxConfig::parse_all(&config.file.inbox)? {
+        with_handler!(config, |handler| on_servers_of(&base, settings).check(handler, list).await);
     }
     Ok(())
 }
@@ -77,24 +63,24 @@ fn on_servers_of(relay: &Relay, settings: Settings) -> Inbox {
     Inbox::new(relay.postgres.clone(), relay.kafka.clone(), settings)
 }
 
-pub(super) fn is_participant((_, target): &(Settings, Target)) -> bool {
-    matches!(target, Target::Participant(_))
+pub(super) fn is_participant((_, config): &(Settings, HandlerConfig)) -> bool {
+    matches!(config, HandlerConfig::Participant(_))
 }
 
 /// A job for each inbox, on the servers of `relay`.
 pub(super) async fn jobs<'a>(
     relay: &Relay,
-    inboxes: Vec<(Settings, Target)>,
+    inboxes: Vec<(Settings, HandlerConfig)>,
     until: Until,
-    watch: &'a Watch,
+    process: &'a ProcessMonitor,
     stop: &'a CancellationToken,
 ) -> Result<Vec<Job<'a>>> {
     if inboxes.iter().any(is_participant) {
         Participant::install(relay, stop).await?;
     }
-    let job = |(settings, target)| {
+    let job = |(settings, config)| {
         let inbox = on_servers_of(relay, settings);
-        async move { with_handler!(target, |handler| inbox.run(handler, until, watch, stop).await) }
+        async move { with_handler!(config, |handler| inbox.run(handler, until, process, stop).await) }
             .boxed_local()
     };
     Ok(inboxes.into_iter().map(job).collect())

@@ -2,13 +2,13 @@
 
 mod completions;
 mod dead_letters;
-pub mod import;
-pub mod inbox;
+mod import;
+mod inbox;
 mod init;
 mod inspect;
 mod recover;
 mod repair;
-pub mod saga;
+mod saga;
 
 use tokio_util::sync::CancellationToken;
 use walpost_core::{Error, ErrorKind, Result, outbox::Backfill};

@@ -1,67 +1,28 @@
 //! `walpost saga`.
 
-use clap::{Args, Subcommand, builder::PossibleValuesParser};
 use futures_util::FutureExt;
 use tokio_util::sync::CancellationToken;
 use walpost_core::{Error, Result};
-use walpost_inbox::{InboxConfig, Watch};
+use walpost_inbox::{InboxConfig, ProcessMonitor};
 use walpost_relay::Relay;
 use walpost_runtime::{Checklist, Until};
 use walpost_saga::{
-    Coordinator, Definition, SagaId,
-    operate::{self, Order, STATUSES, Shown, Summary},
+    Coordinator, Definition,
+    operate::{self, Details, Intervention, Summary},
     outbox,
 };
 
 use super::{at_once, inbox};
 use crate::{
     Status,
-    cli::{Format, Http, Target},
+    cli::{
+        Http,
+        saga::{Action, Arguments},
+    },
     config::Config,
     http,
     output::table,
 };
-
-#[derive(Args)]
-#[command(after_help = "Without a command, it coordinates until stopped.
-
-Examples:
-  walpost saga --config walpost.toml
-  walpost saga list --config walpost.toml --status stuck
-  walpost saga retry --config walpost.toml 019cb2f4-6a10-7c1e-9d52-0f6b1a7e3c44")]
-pub struct Arguments {
-    #[command(subcommand)]
-    action: Option<Action>,
-    #[command(flatten)]
-    http: Http,
-    #[command(flatten)]
-    format: Format,
-    #[command(flatten)]
-    target: Target,
-}
-
-#[derive(Subcommand)]
-enum Action {
-    /// List sagas, newest first
-    #[command(after_help = "Example:\n  walpost saga list --config walpost.toml --status stuck")]
-    List {
-        /// [default: all that are in flight]
-        #[arg(long, env = "WALPOST_STATUS", value_parser = PossibleValuesParser::new(STATUSES))]
-        status: Option<String>,
-        /// The most to list
-        #[arg(long, env = "WALPOST_LIMIT", default_value_t = 100)]
-        limit: u32,
-    },
-    /// Print one saga with its log
-    #[command(after_help = "Example:\n  walpost saga show --config walpost.toml ID --json")]
-    Show { id: SagaId },
-    /// Give a stuck saga a new round of attempts
-    #[command(after_help = "Example:\n  walpost saga retry --config walpost.toml ID")]
-    Retry { id: SagaId },
-    /// Compensate a saga that has not passed its point of no return
-    #[command(after_help = "Example:\n  walpost saga abort --config walpost.toml ID")]
-    Abort { id: SagaId },
-}
 
 pub async fn run(
     Arguments { action, http, format, target }: Arguments,
@@ -78,10 +39,14 @@ pub async fn run(
             return Ok(Status::Done);
         }
         Some(Action::Show { id }) => at_once(stop, operate::show(&relay, id)).await,
-        Some(Action::Retry { id }) => at_once(stop, operate::order(&relay, id, Order::Retry)).await,
-        Some(Action::Abort { id }) => at_once(stop, operate::order(&relay, id, Order::Abort)).await,
+        Some(Action::Retry { id }) => {
+            at_once(stop, operate::intervene(&relay, id, Intervention::Retry)).await
+        }
+        Some(Action::Abort { id }) => {
+            at_once(stop, operate::intervene(&relay, id, Intervention::Abort)).await
+        }
     };
-    format.print(&saga?, shown);
+    format.print(&saga?, details);
     Ok(Status::Done)
 }
 
@@ -94,16 +59,17 @@ async fn coordinate(config: &Config, relay: Relay, http: Http, stop: &Cancellati
     }
     let mut participants = InboxConfig::parse_all(&config.file.inbox)?;
     participants.retain(inbox::is_participant);
-    let (coordinator, watch) = (Coordinator { relay, definitions }, &Watch::new(http.address.is_some()));
+    let coordinator = Coordinator { relay, definitions };
+    let process = &ProcessMonitor::new(http.address.is_some());
     let work = async {
         coordinator.install(stop).await?;
-        let mut jobs = inbox::jobs(&coordinator.relay, participants, Until::Stopped, watch, stop).await?;
-        jobs.push(coordinator.run(watch, stop).boxed_local());
-        jobs.push(outbox::run(&coordinator.relay, Until::Stopped, watch, stop).boxed_local());
+        let mut jobs = inbox::jobs(&coordinator.relay, participants, Until::Stopped, process, stop).await?;
+        jobs.push(coordinator.run(process, stop).boxed_local());
+        jobs.push(outbox::run(&coordinator.relay, Until::Stopped, process, stop).boxed_local());
         inbox::together(jobs, stop).await
     };
     let title = format!("sagas of {}", config.postgres()?.database());
-    http::serving(http.address.as_deref(), title, &watch.monitor, work).await
+    http::serving(http.address.as_deref(), title, &process.monitor, work).await
 }
 
 /// Tests each `[[inbox]]` and `[[saga]]` section, and the relay that sagas need.
@@ -136,7 +102,7 @@ fn listing(sagas: &[Summary]) -> String {
     table([["ID", "SAGA", "STATUS", "STEP", "STARTED"].map(String::from)].into_iter().chain(rows))
 }
 
-fn shown(Shown { summary: Summary { id, name, status, .. }, input, results, log }: &Shown) -> String {
+fn details(Details { summary: Summary { id, name, status, .. }, input, results, log }: &Details) -> String {
     let rows = log.iter().map(|entry| {
         // A participant's words are quoted, so that they cannot drive the terminal.
         let reason = entry.reason.as_ref().map(|reason| format!(": {reason:?}")).unwrap_or_default();

@@ -22,7 +22,7 @@ use walpost_kafka::{Context, Detached, Kafka, blocking, ffi};
 
 use crate::{
     Settings,
-    record::{Content, Entry, Lane, write_headers},
+    record::{Assignment, Content, Entry, write_headers},
 };
 
 /// How long a poll waits for its first record.
@@ -30,17 +30,17 @@ const IDLE: Duration = Duration::from_millis(100);
 const BATCH_BYTES: usize = 8 << 20;
 const BLOCK: usize = 256 << 10;
 /// How long leaving the group may hold up an exit.
-const FAREWELL: Duration = Duration::from_secs(3);
+const LEAVE_TIMEOUT: Duration = Duration::from_secs(3);
 
 #[derive(Clone)]
-pub struct Feed(Arc<Source>);
+pub struct GroupConsumer(Arc<Shared>);
 
-struct Source {
+struct Shared {
     consumer: Detached<BaseConsumer<Member>>,
     settings: Settings,
 }
 
-impl Feed {
+impl GroupConsumer {
     pub fn new(kafka: &Kafka, settings: &Settings) -> Result<Self> {
         let mut defaults = vec![
             ("group.id", settings.group.as_str()),
@@ -71,7 +71,7 @@ impl Feed {
             .client(&defaults)
             .create_with_context(Member::new(Context::new(kafka)))
             .map_err(unusable)?;
-        Ok(Self(Arc::new(Source { consumer: Detached::new(consumer), settings: settings.clone() })))
+        Ok(Self(Arc::new(Shared { consumer: Detached::new(consumer), settings: settings.clone() })))
     }
 
     pub fn join(&self) -> Result<()> {
@@ -81,81 +81,87 @@ impl Feed {
 
     /// The next entries, in order for each partition. It returns early at a rebalance.
     pub async fn poll(&self) -> Result<Vec<Entry>> {
-        let source = self.0.clone();
-        blocking(move || source.poll()).await
+        let shared = self.0.clone();
+        blocking(move || shared.poll()).await
     }
 
     /// Partitions that the group offers. Do not poll again before [`Self::accept`].
     pub fn offered(&self) -> Option<Vec<(String, i32)>> {
-        let share = self.0.consumer.context().share();
-        let offered = share.offered.as_ref()?.elements();
+        let state = self.0.consumer.context().state();
+        let offered = state.offered.as_ref()?.elements();
         Some(offered.iter().map(|item| (item.topic().to_owned(), item.partition())).collect())
     }
 
-    pub fn accept(&self, lanes: Vec<Arc<Lane>>) -> Result<()> {
-        let mut share = self.0.consumer.context().share();
-        accept(&self.0.consumer, &list_of(&lanes)).map_err(|error| self.0.failed(&error))?;
-        share.offered = None;
-        share.lanes.extend(lanes);
+    pub fn accept(&self, assignments: Vec<Arc<Assignment>>) -> Result<()> {
+        let mut state = self.0.consumer.context().state();
+        accept(&self.0.consumer, &list_of(&assignments)).map_err(|error| self.0.failed(&error))?;
+        state.offered = None;
+        state.assignments.extend(assignments);
         Ok(())
     }
 
-    pub fn lanes(&self) -> Vec<Arc<Lane>> {
-        self.0.consumer.context().share().lanes.clone()
+    pub fn assignments(&self) -> Vec<Arc<Assignment>> {
+        self.0.consumer.context().state().assignments.clone()
     }
 
     /// `None` if the topic does not exist.
     pub async fn topic_id(&self, topic: &str) -> Result<Option<String>> {
-        let (source, topic) = (self.0.clone(), topic.to_owned());
-        blocking(move || match ffi::topic_id(source.consumer.client(), &topic) {
+        let (shared, topic) = (self.0.clone(), topic.to_owned());
+        blocking(move || match ffi::topic_id(shared.consumer.client(), &topic) {
             Ok(id) => Ok(Some(id)),
             Err(Code::UnknownTopicOrPartition) => Ok(None),
-            Err(code) => Err(source.context().explain(format!("describe topic {topic}"), Some(code), code)),
+            Err(code) => Err(shared.context().explain(format!("describe topic {topic}"), Some(code), code)),
         })
         .await
     }
 
     /// The offsets between what is applied and the ends of this copy's partitions.
     pub fn lag(&self) -> i64 {
-        let lag = |lane: &Arc<Lane>| {
-            let end = ffi::cached_high_watermark(self.0.consumer.client(), &lane.topic, lane.partition)?;
-            Some((end - lane.applied.load(Relaxed)).max(0))
+        let lag = |assignment: &Arc<Assignment>| {
+            let end = ffi::cached_high_watermark(
+                self.0.consumer.client(),
+                &assignment.topic,
+                assignment.partition,
+            )?;
+            Some((end - assignment.applied.load(Relaxed)).max(0))
         };
-        self.lanes().iter().filter_map(lag).sum()
+        self.assignments().iter().filter_map(lag).sum()
     }
 
     /// Copies the applied offsets to Kafka, for tools that show a group's lag. They are never read.
-    pub fn show_progress(&self) {
-        self.0.consumer.commit(&list_of(&self.lanes()), CommitMode::Async).ok();
+    pub fn publish_offsets(&self) {
+        self.0.consumer.commit(&list_of(&self.assignments()), CommitMode::Async).ok();
     }
 
     /// Leaves the group, so that the others need not wait for this copy's session to expire.
     pub async fn leave(self) {
-        self.show_progress();
+        self.publish_offsets();
         let left = blocking(move || {
             // A call that was cancelled may still hold the consumer.
             while Arc::strong_count(&self.0) > 1 {
                 std::thread::sleep(IDLE / 20);
             }
-            let mut share = self.0.consumer.context().share();
-            share.leaving = true;
-            share.offered.take().map(|offered| accept(&self.0.consumer, &offered));
+            let mut state = self.0.consumer.context().state();
+            state.leaving = true;
+            if let Some(offered) = state.offered.take() {
+                accept(&self.0.consumer, &offered).ok();
+            }
             Ok(())
         });
-        tokio::time::timeout(FAREWELL, left).await.ok();
+        tokio::time::timeout(LEAVE_TIMEOUT, left).await.ok();
     }
 }
 
-impl Source {
+impl Shared {
     fn poll(&self) -> Result<Vec<Entry>> {
-        self.follow_stops().map_err(|error| self.failed(&error))?;
-        let (lanes, start) = (self.consumer.context().share().lanes.clone(), Instant::now());
+        self.pause_stopped().map_err(|error| self.failed(&error))?;
+        let (assignments, start) = (self.consumer.context().state().assignments.clone(), Instant::now());
         let (mut entries, mut packer) = (Vec::<Entry>::new(), Packer::default());
         while entries.len() < self.settings.batch && packer.packed < BATCH_BYTES {
             let wait = if entries.is_empty() { IDLE.saturating_sub(start.elapsed()) } else { Duration::ZERO };
             let message = match self.consumer.poll(wait) {
                 Some(Ok(message)) => message,
-                Some(Err(error)) if self.heals_by_itself(&error) => {
+                Some(Err(error)) if self.is_harmless(&error) => {
                     debug!("{error}");
                     break;
                 }
@@ -163,13 +169,16 @@ impl Source {
                 None => break,
             };
             let (topic, partition, offset) = (message.topic(), message.partition(), message.offset());
-            let mut likeliest_first = entries.last().map(|entry| &entry.lane).into_iter().chain(&lanes);
-            let lane = likeliest_first.find(|lane| lane.partition == partition && lane.topic == topic);
-            let lane =
-                lane.ok_or_else(|| Error::transient("Kafka sent a partition that is not assigned"))?.clone();
-            if lane.polled.fetch_max(offset + 1, Relaxed) <= offset {
+            let mut likeliest_first =
+                entries.last().map(|entry| &entry.assignment).into_iter().chain(&assignments);
+            let assignment = likeliest_first
+                .find(|assignment| assignment.partition == partition && assignment.topic == topic);
+            let assignment = assignment
+                .ok_or_else(|| Error::transient("Kafka sent a partition that is not assigned"))?
+                .clone();
+            if assignment.polled.fetch_max(offset + 1, Relaxed) <= offset {
                 entries.push(Entry {
-                    lane,
+                    assignment,
                     offset,
                     content: Some(packer.pack(&message, &self.settings.id_header)),
                 });
@@ -178,26 +187,34 @@ impl Source {
         // A full batch has more behind it, and can leave the markers to that.
         if entries.len() < self.settings.batch {
             let positions = self.consumer.position().map_err(|error| self.failed(&error))?;
-            let lanes: HashMap<_, _> =
-                lanes.iter().map(|lane| ((&*lane.topic, lane.partition), lane)).collect();
+            let assignments: HashMap<_, _> = assignments
+                .iter()
+                .map(|assignment| ((&*assignment.topic, assignment.partition), assignment))
+                .collect();
             entries.extend(positions.elements().iter().filter_map(|at| {
-                let (&lane, next) = (lanes.get(&(at.topic(), at.partition()))?, at.offset().to_raw()?);
-                let moved = lane.polled.fetch_max(next, Relaxed) < next;
-                moved.then(|| Entry { lane: lane.clone(), offset: next - 1, content: None })
+                let (&assignment, next) =
+                    (assignments.get(&(at.topic(), at.partition()))?, at.offset().to_raw()?);
+                let moved = assignment.polled.fetch_max(next, Relaxed) < next;
+                moved.then(|| Entry { assignment: assignment.clone(), offset: next - 1, content: None })
             }));
         }
         Ok(entries)
     }
 
     /// Pauses the partitions that the writer has stopped, and resumes those that it has not.
-    fn follow_stops(&self) -> Result<(), KafkaError> {
-        let mut share = self.consumer.context().share();
-        let stopped: Vec<_> = share.lanes.iter().filter(|lane| lane.stopped.load(Relaxed)).cloned().collect();
-        let without = |these: &[Arc<Lane>], those: &[Arc<Lane>]| -> Vec<_> {
-            these.iter().filter(|lane| !those.iter().any(|other| Arc::ptr_eq(lane, other))).cloned().collect()
+    fn pause_stopped(&self) -> Result<(), KafkaError> {
+        let mut state = self.consumer.context().state();
+        let stopped: Vec<_> =
+            state.assignments.iter().filter(|assignment| assignment.stopped.load(Relaxed)).cloned().collect();
+        let without = |these: &[Arc<Assignment>], those: &[Arc<Assignment>]| -> Vec<_> {
+            these
+                .iter()
+                .filter(|assignment| !those.iter().any(|other| Arc::ptr_eq(assignment, other)))
+                .cloned()
+                .collect()
         };
-        let (pause, resume) = (without(&stopped, &share.paused), without(&share.paused, &stopped));
-        share.paused = stopped;
+        let (pause, resume) = (without(&stopped, &state.paused), without(&state.paused, &stopped));
+        state.paused = stopped;
         if !pause.is_empty() {
             self.consumer.pause(&list_of(&pause))?;
         }
@@ -205,7 +222,7 @@ impl Source {
     }
 
     /// After any other error librdkafka may have passed over records, so the session must end.
-    fn heals_by_itself(&self, error: &KafkaError) -> bool {
+    fn is_harmless(&self, error: &KafkaError) -> bool {
         use Code::*;
         self.context().refusal().is_none()
             && matches!(

@@ -13,17 +13,17 @@ use rdkafka::{
 use tracing::debug;
 use walpost_kafka::Context;
 
-use crate::record::Lane;
+use crate::record::Assignment;
 
 pub struct Member {
     pub context: Context,
-    share: Mutex<Share>,
+    state: Mutex<MemberState>,
 }
 
 #[derive(Default)]
-pub struct Share {
-    pub lanes: Vec<Arc<Lane>>,
-    pub paused: Vec<Arc<Lane>>,
+pub struct MemberState {
+    pub assignments: Vec<Arc<Assignment>>,
+    pub paused: Vec<Arc<Assignment>>,
     /// The group waits for [`accept`], which waits for the offsets from PostgreSQL.
     pub offered: Option<TopicPartitionList>,
     pub leaving: bool,
@@ -31,20 +31,20 @@ pub struct Share {
 
 impl Member {
     pub fn new(context: Context) -> Self {
-        Self { context, share: Mutex::default() }
+        Self { context, state: Mutex::default() }
     }
 
-    pub fn share(&self) -> MutexGuard<'_, Share> {
-        self.share.lock().expect("no holder panics")
+    pub fn state(&self) -> MutexGuard<'_, MemberState> {
+        self.state.lock().expect("no holder panics")
     }
 }
 
-/// The lanes, each at its applied offset.
-pub fn list_of(lanes: &[Arc<Lane>]) -> TopicPartitionList {
+/// The assignments, each at its applied offset.
+pub fn list_of(assignments: &[Arc<Assignment>]) -> TopicPartitionList {
     let mut list = TopicPartitionList::new();
-    for lane in lanes {
-        list.add_partition(&lane.topic, lane.partition)
-            .set_offset(Offset::Offset(lane.applied.load(Relaxed)))
+    for assignment in assignments {
+        list.add_partition(&assignment.topic, assignment.partition)
+            .set_offset(Offset::Offset(assignment.applied.load(Relaxed)))
             .ok();
     }
     list
@@ -59,20 +59,25 @@ pub fn accept(consumer: &BaseConsumer<Member>, partitions: &TopicPartitionList) 
 
 impl ConsumerContext for Member {
     fn rebalance(&self, consumer: &BaseConsumer<Self>, event: RDKafkaRespErr, list: &mut TopicPartitionList) {
-        let mut share = self.share();
+        let mut state = self.state();
         let outcome = if event != RDKafkaRespErr::RD_KAFKA_RESP_ERR__ASSIGN_PARTITIONS {
-            let listed = |lane: &mut Arc<Lane>| list.find_partition(&lane.topic, lane.partition).is_some();
-            share.lanes.extract_if(.., listed).for_each(|lane| lane.revoked.store(true, Relaxed));
+            let listed = |assignment: &mut Arc<Assignment>| {
+                list.find_partition(&assignment.topic, assignment.partition).is_some()
+            };
+            state
+                .assignments
+                .extract_if(.., listed)
+                .for_each(|assignment| assignment.revoked.store(true, Relaxed));
             // A pause would outlast the assignment.
-            consumer.resume(&list_of(&share.paused.extract_if(.., listed).collect::<Vec<_>>())).ok();
+            consumer.resume(&list_of(&state.paused.extract_if(.., listed).collect::<Vec<_>>())).ok();
             match consumer.rebalance_protocol() {
                 RebalanceProtocol::Cooperative => consumer.incremental_unassign(list),
                 _ => consumer.unassign(),
             }
-        } else if share.leaving {
+        } else if state.leaving {
             accept(consumer, list)
         } else {
-            share.offered = Some(list.clone());
+            state.offered = Some(list.clone());
             Ok(())
         };
         outcome.unwrap_or_else(|error| debug!("cannot follow a rebalance: {error}"));

@@ -6,14 +6,14 @@ use serde::de::{DeserializeOwned, IntoDeserializer, value};
 
 use super::{Ignored, Properties};
 
-pub struct Reader {
+pub struct PropertyTracker {
     unread: BTreeMap<String, String>,
     pub ignored: Vec<Ignored>,
     /// Each starts with the name of a property.
     pub refused: Vec<String>,
 }
 
-impl Reader {
+impl PropertyTracker {
     pub fn new(Properties(unread): Properties) -> Self {
         Self { unread, ignored: Vec::new(), refused: Vec::new() }
     }
