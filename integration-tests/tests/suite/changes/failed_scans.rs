@@ -4,8 +4,8 @@ use std::time::Duration;
 
 use integration_tests::*;
 
-/// Makes a scan wait at row 50 for an advisory lock.
-const WAITS: &str = "id <> 50 OR pg_advisory_xact_lock_shared(1) IS NOT NULL";
+use super::steps::*;
+
 /// Makes a scan fail at row 50.
 const CASTS: &str = "payload::jsonb IS NOT NULL";
 
@@ -22,12 +22,10 @@ fn behind_a_proxy() -> (Scene, Proxy) {
 
 /// Runs a command whose scan has the condition [`WAITS`], and cancels that scan once.
 fn with_a_cancelled_scan(scene: &Scene, arguments: &[&str]) -> Finished {
-    scene.db.run("SELECT pg_advisory_lock(1)");
+    block(scene);
     let command = scene.spawn(arguments);
-    let cancel = "SELECT pg_cancel_backend(pid) FROM pg_stat_activity
-        WHERE datname = current_database() AND wait_event = 'advisory' AND query LIKE '%id <> 50%'";
-    eventually("the scan is cancelled", || scene.db.holds(cancel));
-    scene.db.run("SELECT pg_advisory_unlock(1)");
+    scene.db.run(&format!("SELECT pg_cancel_backend({})", blocked(scene, WAITS)));
+    unblock(scene);
     command.wait()
 }
 
