@@ -14,6 +14,7 @@ mod init;
 mod manual;
 mod mapping;
 mod operating;
+mod released;
 mod retained;
 mod sagas;
 mod security;
