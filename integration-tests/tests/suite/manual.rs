@@ -4,14 +4,45 @@ use std::fs;
 
 use integration_tests::*;
 
-fn docs() -> String {
-    let pages = fs::read_dir(concat!(env!("CARGO_MANIFEST_DIR"), "/../docs"))
-        .unwrap()
-        .map(|entry| entry.unwrap().path());
-    pages
-        .filter(|path| path.extension().is_some_and(|ending| ending == "md"))
-        .map(|path| fs::read_to_string(path).unwrap())
-        .collect()
+/// The page's sections whose heading holds `heading`, each up to the next heading of any level.
+#[track_caller]
+fn section(page: &str, heading: &str) -> String {
+    let text = fs::read_to_string(format!("{}/../docs/{page}", env!("CARGO_MANIFEST_DIR"))).unwrap();
+    let mut found = String::new();
+    let mut in_code = false;
+    let mut in_section = false;
+    for line in text.lines() {
+        if line.starts_with("```") {
+            in_code = !in_code;
+        } else if line.starts_with('#') && !in_code {
+            in_section = line.contains(heading);
+        }
+        if in_section {
+            found += line;
+            found += "\n";
+        }
+    }
+    assert!(!found.is_empty(), "{page} has no heading with {heading}");
+    found
+}
+
+/// What the manual says of a command and its subcommands.
+fn docs_of(command: &[&str]) -> String {
+    match command.first() {
+        None => section("commands.md", "# Commands"),
+        Some(&"import") => section("migrating-from-debezium.md", "Import the connector"),
+        Some(&"inbox") => section("inbox.md", "# The inbox"),
+        Some(&"saga") => {
+            ["# Sagas", "How a saga moves", "Metrics"].map(|heading| section("sagas.md", heading)).concat()
+        }
+        Some(name) => section("commands.md", &format!("`walpost {name}")),
+    }
+}
+
+/// Whether `text` has the flag itself, and not only a longer one that starts like it.
+fn names_flag(text: &str, flag: &str) -> bool {
+    text.split(|c: char| !c.is_ascii_alphanumeric() && c != '-')
+        .any(|word| word.strip_prefix("--") == Some(flag))
 }
 
 fn walpost(arguments: &[&str]) -> Finished {
@@ -20,12 +51,14 @@ fn walpost(arguments: &[&str]) -> Finished {
 
 #[test]
 fn every_command_and_flag_is_documented_and_every_flag_has_a_variable() {
-    let (docs, mut open) = (docs(), vec![Vec::new()]);
+    let shared = section("commands.md", "Flags that the commands share");
+    let mut open = vec![Vec::new()];
     while let Some(command) = open.pop() {
         let words: Vec<&str> = command.iter().map(String::as_str).collect();
         let help = walpost(&[&words[..], &["--help"]].concat()).exits(0).stdout;
+        let docs = docs_of(&words);
         assert!(
-            docs.contains(format!("walpost {}", words.join(" ")).trim()),
+            words.is_empty() || docs.contains(&format!("walpost {}", words.join(" "))),
             "the docs lack walpost {words:?}"
         );
         assert!(words.len() != 1 || help.contains("Example"), "{words:?} has no example");
@@ -36,7 +69,10 @@ fn every_command_and_flag_is_documented_and_every_flag_has_a_variable() {
                 .filter(|_| line.find('-') < Some(8))
         });
         for flag in flags.map(|rest| rest.split(' ').next().unwrap()) {
-            assert!(docs.contains(&format!("`--{flag}")), "the docs lack --{flag}");
+            assert!(
+                names_flag(&docs, flag) || names_flag(&shared, flag),
+                "the docs of {words:?} lack --{flag}"
+            );
             assert!(
                 help.contains(&format!("WALPOST_{}", flag.to_uppercase().replace('-', "_"))),
                 "--{flag} has no variable"
@@ -53,29 +89,30 @@ fn every_command_and_flag_is_documented_and_every_flag_has_a_variable() {
 
 #[test]
 fn every_config_key_is_documented() {
-    let (docs, file) = (docs(), scratch("config"));
-    let sections = [
-        "",
-        "[postgres]",
-        "[kafka]",
-        "[kafka.create_topics]",
-        "[[outbox]]",
-        "[[outbox]]\n[outbox.cloudevents]",
-        "[debezium]",
-        "[[inbox]]",
-        "[[saga]]",
-        "[[saga]]\n[[saga.step]]",
-        "[[saga]]\n[[saga.step]]\n[saga.step.retry]",
+    let file = scratch("config");
+    let parts = [
+        ("", "configuration.md", "# Configuration"),
+        ("[postgres]", "configuration.md", "`[postgres]`"),
+        ("[kafka]", "configuration.md", "`[kafka]`"),
+        ("[kafka.create_topics]", "configuration.md", "`[kafka]`"),
+        ("[[outbox]]", "configuration.md", "`[[outbox]]`"),
+        ("[[outbox]]\n[outbox.cloudevents]", "mapping.md", "CloudEvents"),
+        ("[debezium]", "migrating-from-debezium.md", "`[debezium]`"),
+        ("[[inbox]]", "inbox.md", "Config"),
+        ("[[saga]]", "sagas.md", "Config"),
+        ("[[saga]]\n[[saga.step]]", "sagas.md", "Config"),
+        ("[[saga]]\n[[saga.step]]\n[saga.step.retry]", "sagas.md", "Config"),
     ];
-    for section in sections {
-        fs::write(&file, format!("{section}\nzzz = 1")).unwrap();
+    for (part, page, heading) in parts {
+        let docs = section(page, heading);
+        fs::write(&file, format!("{part}\nzzz = 1")).unwrap();
         let refusal = walpost(&["check", "--config", file.to_str().unwrap()]).exits(2).stderr;
         for key in
             refusal.lines().find_map(|line| line.trim().strip_prefix("known here: ")).unwrap().split(", ")
         {
             assert!(
                 [format!("`{key}`"), format!("[{key}]")].iter().any(|written| docs.contains(written)),
-                "the docs lack {key} of {section}"
+                "{page} lacks {key} of {part} under {heading}"
             );
         }
     }
