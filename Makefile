@@ -4,6 +4,7 @@ TEST_FLAGS ?= --test-threads 4
 WARM_JVM := -Xms2g -Xmx2g -XX:+UseParallelGC
 SEEDS ?= 1 2 3 4 5 6 7 8
 FAULTS ?= 125
+RELEASED_COMMIT := e059a92
 
 .PHONY: tools debug release demo test test-integration test-versions lint chaos fuzz example trips handover \
 	bench bench-peers dist lint-packages test-msk
@@ -59,6 +60,20 @@ bench-peers:
 
 bench: release
 	KAFKA_JAVA_OPTIONS="$(WARM_JVM)" target/release/bench $(PARTS)
+
+# The binary that `bench` races this one against.
+.PHONY: released
+bench: released
+released: target/released/walpost
+
+target/released/walpost: | tools
+	rm -rf $(@D)/source
+	mkdir -p $(@D)/source
+	git archive --output $(@D)/source.tar $(RELEASED_COMMIT)
+	tar -xf $(@D)/source.tar -C $(@D)/source
+	cd $(@D)/source && cargo build --locked --workspace --release --target-dir target
+	cp $(@D)/source/target/release/walpost $@
+	rm -rf $(@D)/source $(@D)/source.tar
 
 fuzz:
 	@command -v cargo-fuzz >/dev/null || cargo install --locked cargo-fuzz

@@ -10,7 +10,7 @@ use std::{
 use integration_tests::{Mode, parse_lsn};
 
 use crate::{
-    measure::{Runs, Usage, cpu_time, heading, rounds, timed},
+    measure::{Runs, Usage, cpu_time, heading, timed, turns},
     rig::{Backlog, EVENT, Rig, TABLE},
 };
 
@@ -34,15 +34,18 @@ pub fn contestants<'a>() -> Vec<Contestant<'a>> {
     ]
 }
 
-/// Runs them in turns, and prints their medians against the first two.
-pub fn race(backlog: &Backlog, per_transaction: u64, contestants: &[Contestant]) -> Vec<Runs> {
+pub fn in_turns(backlog: &Backlog, contestants: &[Contestant]) -> Vec<Runs> {
     let mut results: Vec<_> =
         contestants.iter().map(|_| Runs { events: backlog.events, usages: Vec::new() }).collect();
-    for _ in 0..rounds() {
-        for ((_, contestant), runs) in contestants.iter().zip(&mut results) {
-            runs.usages.push(contestant(backlog));
-        }
+    for (_, at) in turns(contestants.len()) {
+        results[at].usages.push(contestants[at].1(backlog));
     }
+    results
+}
+
+/// Runs them in turns, and prints their medians against the first two.
+pub fn race(backlog: &Backlog, per_transaction: u64, contestants: &[Contestant]) -> Vec<Runs> {
+    let results = in_turns(backlog, contestants);
     heading(&format!(
         "{per_transaction} a transaction | {} | To `pg_recvlogical` | To the ceiling",
         Runs::COLUMNS
@@ -63,11 +66,14 @@ impl Backlog {
 
     /// `topic` gives, for the slot's name, the topic that must gain `records`.
     pub fn relay_to(&self, flags: &[&str], topic: impl Fn(&str) -> String, records: u64) -> Usage {
+        self.drain_by(self.scene.command(&[&["run", "--drain"], flags].concat()), topic, records)
+    }
+
+    /// As [`Self::relay_to`], for any binary's `run --drain`.
+    pub fn drain_by(&self, mut command: Command, topic: impl Fn(&str) -> String, records: u64) -> Usage {
         self.with_slot(|slot| {
             let (scene, topic) = (&self.scene, topic(slot));
-            let (usage, _) = timed(
-                scene.command(&["run", "--drain", "--slot", slot, "--publication", &scene.name]).args(flags),
-            );
+            let (usage, _) = timed(command.args(["--slot", slot, "--publication", &scene.name]));
             assert_eq!(scene.kafka.count(&topic), records);
             if topic != scene.topic() {
                 scene.kafka.empty(&topic);

@@ -13,7 +13,7 @@ use rdkafka::{
 };
 
 use crate::{
-    measure::{cpu_time, grouped, heading, percentile, rounds},
+    measure::{cpu_time, grouped, heading, percentile, turns},
     rig::{Rig, TABLE},
 };
 
@@ -46,34 +46,55 @@ pub fn contestants<'a>() -> Vec<Contestant<'a>> {
     Mode::BOTH.map(walpost).into()
 }
 
-/// Runs them in turns, each alone, and prints their medians.
-pub fn race(rig: &Rig, contestants: &[Contestant]) {
-    let mut probes: Vec<Vec<(u32, Probe)>> = contestants.iter().map(|_| Vec::new()).collect();
-    for round in 0..rounds() {
-        for (contestant, probes) in contestants.iter().zip(&mut probes) {
-            let scene = rig.scene(TABLE);
-            (contestant.start)(&scene, &mut |relay| {
-                // Warms up the path for small batches, in the broker and in the relay.
-                Probe::at(&scene, 2_000, if round == 0 { 2 * SPAN } else { SPAN / 4 }, relay);
-                probes.extend(
-                    contestant.rates.iter().map(|&rate| (rate, Probe::at(&scene, rate, SPAN, relay))),
-                );
-            });
-        }
+/// One contestant's probes, each with its rate.
+#[derive(Default)]
+pub struct Probes(Vec<(u32, Probe)>);
+
+impl Probes {
+    /// The median, the lowest and the highest.
+    pub fn spread(&self, rate: u32, figure: fn(&Probe) -> f64) -> [f64; 3] {
+        let figures = self.0.iter().filter(|(at, _)| *at == rate).map(|(_, probe)| figure(probe));
+        [0.5, 0.0, 1.0].map(|share| percentile(figures.clone(), share))
     }
+}
+
+/// Runs each alone, for `span` at each rate. `warm_up` goes by the round and the contestant.
+pub fn in_turns(
+    rig: &Rig,
+    contestants: &[Contestant],
+    span: Duration,
+    warm_up: impl Fn(usize, usize) -> Duration,
+) -> Vec<Probes> {
+    let mut results: Vec<_> = contestants.iter().map(|_| Probes::default()).collect();
+    for (round, at) in turns(contestants.len()) {
+        let (contestant, scene) = (&contestants[at], rig.scene(TABLE));
+        (contestant.start)(&scene, &mut |relay| {
+            // Warms up the path for small batches, in the broker and in the relay.
+            Probe::at(&scene, 2_000, warm_up(round, at), relay);
+            for &rate in contestant.rates {
+                results[at].0.push((rate, Probe::at(&scene, rate, span, relay)));
+            }
+        });
+    }
+    results
+}
+
+/// Runs them in turns, and prints their medians.
+pub fn race(rig: &Rig, contestants: &[Contestant]) {
+    let warm_up = |round, _| if round == 0 { 2 * SPAN } else { SPAN / 4 };
+    print(contestants, &in_turns(rig, contestants, SPAN, warm_up));
+}
+
+pub fn print(contestants: &[Contestant], results: &[Probes]) {
     heading("Events/s | Relay | p50, ms | p99, ms | CPU (cores)");
-    for rate in RATES {
+    for &rate in RATES {
         for (contestant, probes) in
-            contestants.iter().zip(&probes).filter(|(contestant, _)| contestant.rates.contains(rate))
+            contestants.iter().zip(results).filter(|(contestant, _)| contestant.rates.contains(&rate))
         {
-            let spread = |figure: fn(&Probe) -> f64| {
-                let figures = probes.iter().filter(|(at, _)| at == rate).map(|(_, probe)| figure(probe));
-                [0.5, 0.0, 1.0].map(|share| percentile(figures.clone(), share))
-            };
-            let [p50, p99] = [spread(|probe| probe.p50), spread(|probe| probe.p99)]
+            let [p50, p99] = [probes.spread(rate, |probe| probe.p50), probes.spread(rate, |probe| probe.p99)]
                 .map(|[median, low, high]| format!("{median:.1} ({low:.1}-{high:.1})"));
-            let cores = spread(|probe| probe.cores)[0];
-            println!("| {} | {} | {p50} | {p99} | {cores:.2} |", grouped(f64::from(*rate)), contestant.name);
+            let cores = probes.spread(rate, |probe| probe.cores)[0];
+            println!("| {} | {} | {p50} | {p99} | {cores:.2} |", grouped(f64::from(rate)), contestant.name);
         }
     }
 }

@@ -10,6 +10,7 @@ mod networks;
 mod peers;
 mod plot;
 mod poller;
+mod released;
 mod retained;
 mod rig;
 mod sagas;
@@ -19,9 +20,10 @@ use rig::Rig;
 type Part = (&'static str, fn(&Rig));
 
 /// All but the last run by default.
-const PARTS: [Part; 9] = [
+const PARTS: [Part; 10] = [
     ("drain", drain::run),
     ("latency", latency::run),
+    ("released", released::run),
     ("moments", moments::run),
     ("retained", retained::run),
     ("features", features::run),

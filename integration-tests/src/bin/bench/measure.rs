@@ -107,3 +107,11 @@ pub fn heading(columns: &str) {
 pub fn rounds() -> usize {
     std::env::var("ROUNDS").map_or(3, |rounds| rounds.parse().expect("ROUNDS is a number"))
 }
+
+/// The round and the contestant of each run. Every other round goes backwards, so that a drift in
+/// the machine's speed favours nobody.
+pub fn turns(contestants: usize) -> impl Iterator<Item = (usize, usize)> {
+    (0..rounds()).flat_map(move |round| {
+        (0..contestants).map(move |at| (round, if round % 2 == 0 { at } else { contestants - 1 - at }))
+    })
+}

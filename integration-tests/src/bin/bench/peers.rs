@@ -157,7 +157,8 @@ fn backfills(rig: &Rig, worker: &Connect) {
                 .push(timed(&mut scene.command(&["run", "--drain", "--backfill", "all", "--slot", &slot])).0);
             results[1].usages.push(theirs);
             assert_eq!(rig.kafka.count(&scene.topic()), ROWS);
-            scene.drop_slot_named(&slot);
+            // The next round's first start is refused while this relay has the table.
+            scene.walpost(&["teardown", "--yes", "--slot", &slot]).exits(0);
             rig.kafka.empty(&scene.topic());
         }
     }
