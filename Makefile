@@ -46,6 +46,12 @@ lint: tools
 chaos: debug
 	target/debug/chaos $(FAULTS) $(SEEDS)
 
+# A short run: make drills DRILL_SEEDS=1-8. `target/debug/drills` alone lists the flags.
+DRILL_SEEDS ?= 1-200
+.PHONY: drills
+drills: debug
+	target/debug/drills $(DRILL_FLAGS) $(DRILL_SEEDS)
+
 example: debug
 	integration-tests/examples/run "$(NAME)" target/debug/walpost
 

@@ -14,7 +14,9 @@ use nix::{
 };
 use rdkafka::{
     ClientConfig, Message, Offset, TopicPartitionList,
-    admin::{AdminClient, AdminOptions, AlterConfig, NewTopic, ResourceSpecifier, TopicReplication},
+    admin::{
+        AdminClient, AdminOptions, AlterConfig, NewPartitions, NewTopic, ResourceSpecifier, TopicReplication,
+    },
     client::DefaultClientContext,
     consumer::{BaseConsumer, Consumer},
     message::{BorrowedMessage, Header, Headers, OwnedHeaders},
@@ -151,17 +153,27 @@ impl Kafka {
         block_on(self.admin().alter_configs(&[change], &AdminOptions::new())).unwrap().remove(0).unwrap();
     }
 
+    pub fn grow_topic(&self, name: &str, partitions: i32) {
+        let change = NewPartitions::new(name, partitions as usize);
+        block_on(self.admin().create_partitions(&[change], &AdminOptions::new())).unwrap().remove(0).unwrap();
+    }
+
     pub fn delete_topic(&self, name: &str) {
         self.delete_topics(&[name.into()]);
     }
 
     pub fn delete_topics(&self, names: &[String]) {
+        self.request_deletion(names);
+        eventually("the topics are gone", || !self.topics().iter().any(|topic| names.contains(topic)));
+    }
+
+    /// Does not wait until the topics are gone, as one that is in use may be back at once.
+    pub fn request_deletion(&self, names: &[String]) {
         let borrowed: Vec<_> = names.iter().map(String::as_str).collect();
         block_on(self.admin().delete_topics(&borrowed, &AdminOptions::new()))
             .unwrap()
             .into_iter()
             .for_each(|gone| drop(gone.unwrap()));
-        eventually("the topics are gone", || !self.topics().iter().any(|topic| names.contains(topic)));
     }
 
     /// Drops a partition's records below `offset`, as retention would.
