@@ -22,6 +22,7 @@ macro_rules! textual {
         }
     )*};
 }
+pub(crate) use textual;
 textual!(SlotName, RelayName, TableName);
 
 /// A replication slot's name. Its alphabet is PostgreSQL's, so it needs no escaping.
@@ -113,6 +114,24 @@ pub fn check_topic(topic: &str) -> Result<(), String> {
         Err(format!("{topic:?} is not a legal topic name: Kafka allows letters, digits, '.', '_' and '-'"))
     } else {
         Ok(())
+    }
+}
+
+/// Says why no event may go to `topic`. In `allowed`, a last `*` matches any ending.
+pub fn admit_topic(topic: &str, allowed: Option<&[String]>) -> Result<(), String> {
+    check_topic(topic)?;
+    let own_endings = [".checkpoint", ".dead-letters", ".receipts"];
+    if topic.starts_with("walpost.") && own_endings.iter().any(|own| topic.ends_with(own)) {
+        return Err(format!("topic {topic} is one of walpost's own"));
+    }
+    let matches = |pattern: &String| {
+        pattern.strip_suffix('*').map_or(topic == pattern, |start| topic.starts_with(start))
+    };
+    match allowed {
+        Some(allowed) if !allowed.iter().any(matches) => {
+            Err(format!("topic {topic} is not in allowed_topics"))
+        }
+        _ => Ok(()),
     }
 }
 

@@ -57,6 +57,17 @@ pub enum Source {
     Messages(String),
 }
 
+impl Source {
+    /// If it takes the messages with `prefix`, the JSON object that ends that prefix, or nothing.
+    pub fn takes_prefix<'a>(&self, prefix: &'a [u8]) -> Option<&'a [u8]> {
+        let Self::Messages(wanted) = self else { return None };
+        match wanted.strip_suffix('*') {
+            Some(lead) => prefix.starts_with(lead.as_bytes()).then_some(&[]),
+            None => prefix.strip_prefix(wanted.as_bytes()).filter(|rest| matches!(rest, [] | [b'{', ..])),
+        }
+    }
+}
+
 impl fmt::Display for Source {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         match self {
@@ -167,7 +178,18 @@ impl Outbox {
             )
     }
 
-    /// What the checkpoint and the dead letters call it.
+    /// Changes with the settings that say which rows are events.
+    pub fn selection(&self) -> u64 {
+        let filter = self.filter.as_ref().map(|filter| format!("{filter:?}"));
+        xxhash_rust::xxh3::xxh3_64(format!("{filter:?} {:?}", self.pending).as_bytes())
+    }
+
+    /// Whether each row is cleaned up as soon as Kafka has it.
+    pub fn cleans_at_once(&self) -> bool {
+        matches!(self.after_delivery, AfterDelivery::Delete | AfterDelivery::Mark { .. })
+    }
+
+    /// What people call it.
     pub fn name(&self) -> String {
         self.source.to_string()
     }
@@ -203,4 +225,11 @@ impl TryFrom<OutboxConfig> for Outbox {
             on_bad_event: config.on_bad_event,
         })
     }
+}
+
+/// Refuses an outbox that has no backfill choice, and `rows` that the slot does not hold.
+pub fn rows_need_a_choice(name: &str, rows: u64) -> Error {
+    Error::config(format!("table {name} already holds {rows} row{}", if rows == 1 { "" } else { "s" }))
+        .detail("they are older than the slot, and walpost cannot know whether they were sent")
+        .help("choose: --backfill all sends them, --backfill none leaves them, and --backfill pending sends those that match `pending`")
 }

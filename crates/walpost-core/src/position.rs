@@ -50,11 +50,18 @@ impl From<Lsn> for String {
 ///
 /// A row's own LSN cannot serve: it goes backwards between interleaved transactions, and the rows
 /// of a COPY share one.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Position {
     pub commit_lsn: Lsn,
     /// Counts the transaction's inserts and transactional messages from 1, before any filter of ours.
     pub ordinal: u64,
+}
+
+impl Position {
+    /// Lies after all commits below `lsn`, and before all others.
+    pub fn before(lsn: Lsn) -> Self {
+        Self { commit_lsn: lsn, ordinal: 0 }
+    }
 }
 
 /// Fixed width, so that positions sort as text.

@@ -1,18 +1,16 @@
-//! What makes an outbox's rows reach the slot, and how to tell that it was broken.
+//! What makes an outbox's rows reach the slot, and how to tell that it was broken for a while.
 //!
 //! PostgreSQL applies a publication as it stood at each WAL record, and DDL is not streamed. So a
-//! change that was undone between two looks has still dropped events, and only the OIDs and the
-//! `xmin` of the catalog's rows give it away.
+//! change that was undone between two looks has still dropped events, and only its traces in the
+//! catalog give it away.
 
 use serde::{Deserialize, Serialize};
-
-use crate::{RelayName, checkpoint::Made};
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Publication {
     pub name: String,
     pub oid: u32,
-    /// Changes with each `ALTER PUBLICATION` of the fields below, but not with its list of tables.
+    /// Changes with each `ALTER PUBLICATION` of its options or owner, but not with its list of tables.
     pub xmin: u32,
     pub owner: u32,
     pub insert: bool,
@@ -20,13 +18,27 @@ pub struct Publication {
     pub delete: bool,
     pub truncate: bool,
     pub via_root: bool,
+    /// The ctid of each version of its catalog row. The slot keeps vacuum from those that it has not passed.
+    #[serde(default)]
+    pub versions: Vec<String>,
+    /// Changes when its catalog is vacuumed, after which a ctid may be used again.
+    #[serde(default)]
+    pub vacuumed: u64,
 }
 
 impl Publication {
-    /// Whether it was altered since `earlier` with nothing to show for it, as when `publish` is
-    /// narrowed and then put back.
-    pub fn altered_and_restored(&self, earlier: &Self) -> bool {
-        self.xmin != earlier.xmin && *earlier == Self { xmin: earlier.xmin, ..self.clone() }
+    /// Whether it has had options since `earlier` that neither look saw.
+    pub fn had_unseen_options(&self, earlier: &Self) -> bool {
+        if self.xmin == earlier.xmin {
+            return false;
+        }
+        let is_known =
+            |version: &&String| self.vacuumed == earlier.vacuumed && earlier.versions.contains(version);
+        let unknown = self.versions.len() - self.versions.iter().filter(is_known).count();
+        // If no earlier version is recognised, one of these is the one that was seen.
+        let alterations = unknown.min(self.versions.len().saturating_sub(1));
+        let new_owner = usize::from(self.owner != earlier.owner);
+        alterations == 0 || alterations - new_owner > 1
     }
 }
 
@@ -39,50 +51,53 @@ pub struct Membership {
     /// its entry for the schema, or its entry for the table. A new row filter or column list makes
     /// a new entry.
     pub entries: Vec<u32>,
+    #[serde(default)]
+    pub traces: Option<Traces>,
+}
+
+/// What changes when a table's rows stop reaching the slot although its entries stay.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Traces {
+    /// The entry for its schema, and the `xmin` of the catalog row that puts it into that schema.
+    pub schema: Option<(u32, u32)>,
+    /// A table inherits from it, or has done so since its last ANALYZE.
+    pub had_children: bool,
+    /// Changes with each change to its columns.
+    pub columns: u64,
+    /// It and its partitions, each with its TOAST table or 0, unless PostgreSQL refuses to make it unlogged.
+    pub toast: Vec<(u32, u32)>,
 }
 
 impl Membership {
-    pub fn unbroken_since(&self, earlier: &Self) -> bool {
-        earlier.entries.iter().any(|entry| self.entries.contains(entry))
+    pub fn is_published(&self) -> bool {
+        !self.entries.is_empty()
     }
-}
 
-/// A line in the publication's comment which says that a relay keeps a checkpoint. It is all that
-/// can tell a first start from a start against the wrong Kafka.
-pub struct Mark<'a>(pub &'a RelayName);
+    pub fn unbroken_since(&self, earlier: &Self) -> bool {
+        let moved_through = self.traces_since(earlier).and_then(|(now, then)| {
+            let (entry, _) = then.schema?;
+            (now.schema != then.schema).then_some(entry)
+        });
+        earlier.entries.iter().any(|entry| self.entries.contains(entry) && Some(*entry) != moved_through)
+    }
 
-impl Mark<'_> {
-    const LEAD: &'static str = "walpost relay ";
+    pub fn gained_children_since(&self, earlier: &Self) -> bool {
+        self.traces_since(earlier).is_some_and(|(now, then)| now.had_children && !then.had_children)
+    }
 
-    /// What the line says that walpost made in PostgreSQL, or `None` without the line.
-    pub fn read(&self, comment: &str) -> Option<Made> {
-        let made = comment.lines().find_map(|line| line.strip_prefix(&self.start()))?;
-        Some(Made {
-            slot: made.contains("slot"),
-            publication: made.contains("publication"),
-            ..Made::default()
+    /// VACUUM FULL, CLUSTER and TRUNCATE keep a table's TOAST table. `ALTER TABLE` makes a new one when
+    /// it rewrites the table, and without a change to the columns that was `SET UNLOGGED` or `SET LOGGED`.
+    pub fn was_unlogged_since(&self, earlier: &Self) -> bool {
+        self.traces_since(earlier).is_some_and(|(now, then)| {
+            let replaced = |&(table, toast): &(u32, u32)| {
+                let found = then.toast.binary_search_by_key(&table, |(table, _)| *table);
+                toast != 0 && found.is_ok_and(|at| ![0, toast].contains(&then.toast[at].1))
+            };
+            now.columns == then.columns && now.toast.iter().any(replaced)
         })
     }
 
-    pub fn added_to(&self, comment: &str, made: Made) -> String {
-        let made = match (made.publication, made.slot) {
-            (true, true) => "; it made this publication and its slot",
-            (true, false) => "; it made this publication",
-            (false, true) => "; it made its slot",
-            (false, false) => "",
-        };
-        format!("{}\n{}{made}", self.removed_from(comment), self.start()).trim_start().to_owned()
-    }
-
-    pub fn removed_from(&self, comment: &str) -> String {
-        comment.lines().filter(|line| !line.starts_with(&self.start())).collect::<Vec<_>>().join("\n")
-    }
-
-    pub fn has_others(&self, comment: &str) -> bool {
-        self.removed_from(comment).lines().any(|line| line.starts_with(Self::LEAD))
-    }
-
-    fn start(&self) -> String {
-        format!("{}{} keeps a checkpoint in Kafka", Self::LEAD, self.0)
+    fn traces_since<'a>(&'a self, earlier: &'a Self) -> Option<(&'a Traces, &'a Traces)> {
+        self.traces.as_ref().zip(earlier.traces.as_ref())
     }
 }

@@ -16,17 +16,17 @@ use proptest::{
 };
 use walpost_core::{
     Lsn,
-    checkpoint::{Checkpoint, Unreadable},
-    letter::{Body, Letter},
+    formats::{
+        letter::{Body, Letter},
+        receipt::{Receipt, Receipts},
+    },
     mapping::{Filter, Mapper, json, text},
     outbox::{Outbox, OutboxConfig},
     pgoutput::{Message, decode},
-    receipt::{Receipt, Receipts},
     row::{Column, OwnedRow, Spans, types},
 };
 
 /// What the first release stored. Every later one must read it.
-const CHECKPOINT_V1: &str = include_str!("formats/checkpoint-1.json");
 const RECEIPT_V1: &str = include_str!("formats/receipt-1.json");
 const LETTER_V1: &str = include_str!("formats/letter-1.json");
 
@@ -97,16 +97,6 @@ proptest! {
     #![proptest_config(config())]
 
     #[test]
-    fn a_damaged_checkpoint_is_refused_or_written_back_as_it_was_read(at in 0..CHECKPOINT_V1.len(), byte: u8) {
-        let mut bytes = CHECKPOINT_V1.as_bytes().to_vec();
-        bytes[at] = byte;
-        if let Ok(read) = Checkpoint::decode(&bytes) {
-            prop_assert_eq!(Checkpoint::decode(&read.encode()), Ok(read));
-        }
-        prop_assert_eq!(Checkpoint::decode(&CHECKPOINT_V1.as_bytes()[..at.min(CHECKPOINT_V1.len() - 2)]), Err(Unreadable::Damaged));
-    }
-
-    #[test]
     fn an_lsn_is_read_back(lsn: u64) {
         prop_assert_eq!(Lsn(lsn).to_string().parse(), Ok(Lsn(lsn)));
     }
@@ -152,11 +142,6 @@ fn a_receipt_holds_each_rows_hash_and_is_refused_without_it() {
     assert_eq!(Receipt::decode(stored.replace(":2,", ":3,").as_bytes()), None);
 }
 
-#[test]
-fn the_stored_formats_of_version_1_are_read_whole() {
-    let as_value = |bytes: &[u8]| serde_json::from_slice::<serde_json::Value>(bytes).unwrap();
-    assert_eq!(
-        as_value(&Checkpoint::decode(CHECKPOINT_V1.as_bytes()).unwrap().encode()),
         as_value(CHECKPOINT_V1.as_bytes())
     );
 

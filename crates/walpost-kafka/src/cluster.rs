@@ -16,7 +16,7 @@ use rdkafka::{
 };
 use tokio::time::sleep;
 use tracing::info;
-use walpost_core::{Error, Result};
+use walpost_core::{Error, RelayName, Result};
 
 use crate::{
     Context, Detached, Kafka, NewTopics,
@@ -68,6 +68,11 @@ impl Cluster {
         let answer = cluster.topic(&kafka.name.checkpoint_topic()).await;
         answer.map_err(|error| cluster.reader.consumer().context().refusal().unwrap_or(error))?;
         Ok(cluster)
+    }
+
+    /// The same connections, for the topics of another relay.
+    pub fn for_relay(&self, name: &RelayName) -> Self {
+        Self { kafka: Kafka { name: name.clone(), ..self.kafka.clone() }, ..self.clone() }
     }
 
     /// Never has the broker create the topic.

@@ -233,25 +233,6 @@ impl Kafka {
             .iter()
             .any(|name| self.property(name).is_some_and(|codec| codec != "none"))
     }
-
-    /// Says why no event may go to `topic`.
-    pub fn admits(&self, topic: &str) -> Result<(), String> {
-        walpost_core::check_topic(topic)?;
-        if topic.starts_with("walpost.")
-            && [".checkpoint", ".dead-letters", ".receipts"].iter().any(|own| topic.ends_with(own))
-        {
-            return Err(format!("topic {topic} is one of walpost's own"));
-        }
-        let matches = |pattern: &String| {
-            pattern.strip_suffix('*').map_or(topic == pattern, |start| topic.starts_with(start))
-        };
-        match &self.config.allowed_topics {
-            Some(allowed) if !allowed.iter().any(matches) => {
-                Err(format!("topic {topic} is not in allowed_topics"))
-            }
-            _ => Ok(()),
-        }
-    }
 }
 
 /// librdkafka's own text would repeat the value, which may be a secret.

@@ -1,4 +1,4 @@
-//! Reads the dead-letter topic, whose format is in [`walpost_core::letter`].
+//! Reads the dead-letter topic, whose format is in [`walpost_core::formats::letter`].
 
 use std::ops::Range;
 
@@ -6,7 +6,7 @@ use foldhash::HashMap;
 use rdkafka::Message;
 use walpost_core::{
     Error, Result,
-    letter::{self, Body, Letter},
+    formats::letter::{self, Body, Letter, SetAside},
 };
 
 use crate::{
@@ -107,6 +107,11 @@ impl DeadLetters {
             self.letters.push(StoredLetter { letter, redriven: false, offsets: start..message.offset() + 1 });
         }
     }
+}
+
+/// The rows whose events are open letters.
+pub async fn set_aside(cluster: &Cluster) -> Result<SetAside> {
+    Ok(SetAside::new(DeadLetters::read(cluster).await?.open().map(|stored| &stored.letter)))
 }
 
 /// Reads the bodies of letters that lie close together.

@@ -1,10 +1,10 @@
-//! Reads the receipt topic, whose format is in [`walpost_core::receipt`]. Only a
+//! Reads the receipt topic, whose format is in [`walpost_core::formats::receipt`]. Only a
 //! [`Sink`](crate::Sink) writes it.
 
 use std::{ops::ControlFlow, time::Duration};
 
 use rdkafka::Message;
-use walpost_core::{Error, Result, receipt::Receipt};
+use walpost_core::{Error, Result, formats::receipt::Receipt};
 
 use crate::{Cluster, TopicRules, reader::OffsetRange};
 

@@ -7,10 +7,10 @@ use std::time::Duration;
 use tokio::time::sleep;
 use walpost_core::{
     Error, ErrorKind, Result,
+    formats::receipt::Receipt,
     mapping::{Layout, Mapper},
     outbox::{AfterDelivery, Source},
     quote_identifier,
-    receipt::Receipt,
     row::{Row, types},
 };
 
@@ -162,7 +162,7 @@ impl Cleanup {
             Error::config(format!("{user} may not clean up {name}, as after_delivery asks"))
                 .help(format!("GRANT {right} ON {name} TO {role};"))
         };
-        let target = format!("{}{} AS t", if table.partitioned { "" } else { "ONLY " }, name.sql());
+        let target = format!("{} AS t", table.sql());
         let (action, condition) = match after {
             AfterDelivery::Keep => return Ok(None),
             AfterDelivery::Delete | AfterDelivery::DeleteAfter(_) if !table.rights.delete => {

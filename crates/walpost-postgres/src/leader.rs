@@ -7,7 +7,7 @@ use std::time::Duration;
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 use tokio::time::sleep;
-use walpost_core::{Error, Lsn, Result, SlotName, checkpoint::History};
+use walpost_core::{Error, Lsn, Result, SlotName, formats::checkpoint::History};
 
 use crate::{Connection, Primary, literal};
 
@@ -17,7 +17,7 @@ const TIMEOUTS: &str = "SET wal_sender_timeout = '15s'; SET idle_session_timeout
     SET idle_in_transaction_session_timeout = '15s'";
 const PING_EVERY: Duration = Duration::from_secs(2);
 /// "walp" in ASCII.
-const LOCK_CLASS: i32 = 0x7761_6c70;
+pub(crate) const LOCK_CLASS: i32 = 0x7761_6c70;
 
 pub struct Leader {
     pub(crate) connection: Connection,
@@ -32,40 +32,50 @@ pub struct LockHolder {
     pub since: Option<Timestamp>,
 }
 
-impl Leader {
-    /// Waits for the lock, calling `waiting` each time that another copy holds it.
-    ///
-    /// It polls, because a blocked `pg_advisory_lock` would hold a snapshot and keep vacuum back.
-    pub async fn elect(
-        primary: Primary,
-        every: Duration,
-        mut waiting: impl FnMut() -> Result<()>,
-    ) -> Result<Self> {
-        let mut connection = primary.connect_for_replication().await?;
-        connection.query(TIMEOUTS).await?;
-        // Not every platform has this one.
-        connection.query("SET client_connection_check_interval = '1s'").await.ok();
-        let attempt = format!(
-            "SELECT json_build_array(pg_try_advisory_lock({LOCK_CLASS}, {}), current_setting('default_transaction_read_only')::bool)",
-            lock_key(&primary.postgres.slot)
-        );
-        loop {
-            match connection.json(&attempt).await? {
-                (_, true) if primary.must_be_writable() => return Err(turned_read_only()),
-                (true, _) => return Ok(Self { connection, primary }),
-                (false, _) => waiting()?,
-            }
-            sleep(every).await;
-        }
+/// A replication connection that does not have the lock yet.
+pub struct Candidate {
+    connection: Connection,
+    primary: Primary,
+}
+
+impl Candidate {
+    pub async fn connect(primary: &Primary) -> Result<Self> {
+        Ok(Self { connection: connect_impatiently(primary).await?, primary: primary.clone() })
     }
 
+    /// Takes the lock, or gives the candidate back if another copy holds it.
+    ///
+    /// It does not wait, because a blocked `pg_advisory_lock` would hold a snapshot and keep vacuum back.
+    pub async fn try_to_lead(mut self) -> Result<Result<Leader, Self>> {
+        let attempt = format!(
+            "SELECT json_build_array(pg_try_advisory_lock({LOCK_CLASS}, hashtext({})), current_setting('default_transaction_read_only')::bool)",
+            literal(&self.primary.postgres.slot.to_string())
+        );
+        match self.connection.json(&attempt).await? {
+            (_, true) if self.primary.must_be_writable() => Err(turned_read_only()),
+            (true, _) => Ok(Ok(Leader { connection: self.connection, primary: self.primary })),
+            (false, _) => Ok(Err(self)),
+        }
+    }
+}
+
+/// A replication connection that the server ends soon after we have gone.
+pub(crate) async fn connect_impatiently(primary: &Primary) -> Result<Connection> {
+    let mut connection = primary.connect_for_replication().await?;
+    connection.query(TIMEOUTS).await?;
+    match connection.query("SET client_connection_check_interval = '1s'").await {
+        // Not every platform has this one.
+        Err(error) if error.origin.is_none() => Err(error),
+        _ => Ok(connection),
+    }
+}
+
+impl Leader {
     pub async fn holder(connection: &mut Connection, slot: &SlotName) -> Result<Option<LockHolder>> {
         let sql = format!(
             "SELECT json_build_object('pid', pid, 'address', client_addr, 'since', backend_start)
-            FROM pg_locks LEFT JOIN pg_stat_activity USING (pid)
-            WHERE locktype = 'advisory' AND granted AND objsubid = 2 AND classid = {LOCK_CLASS} AND objid = {}::oid
-                AND database = (SELECT oid FROM pg_database WHERE datname = current_database())",
-            lock_key(slot)
+            FROM pg_locks LEFT JOIN pg_stat_activity USING (pid) WHERE {}",
+            lock_condition(&literal(&slot.to_string()))
         );
         connection.json(&sql).await
     }
@@ -129,8 +139,12 @@ impl Lineage {
     }
 }
 
-fn lock_key(slot: &SlotName) -> String {
-    format!("hashtext({})", literal(&slot.to_string()))
+/// Picks from `pg_locks` the lock of a slot, whose name is given as SQL.
+pub(crate) fn lock_condition(slot: &str) -> String {
+    format!(
+        "locktype = 'advisory' AND granted AND objsubid = 2 AND classid = {LOCK_CLASS} AND objid = hashtext({slot}::text)::oid
+        AND pg_locks.database = (SELECT oid FROM pg_database WHERE datname = current_database())"
+    )
 }
 
 pub(crate) fn turned_read_only() -> Error {

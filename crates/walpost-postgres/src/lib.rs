@@ -7,6 +7,8 @@ pub mod cleanup;
 mod config;
 mod connection;
 mod leader;
+pub mod marks;
+mod observer;
 pub mod publication;
 pub mod roles;
 pub mod scan;
@@ -16,4 +18,5 @@ pub mod table;
 
 pub use config::{Postgres, PostgresConfig};
 pub use connection::{Connection, Primary, literal};
-pub use leader::{Leader, Lineage, LockHolder};
+pub use leader::{Candidate, Leader, Lineage, LockHolder};
+pub use observer::Observer;

@@ -2,54 +2,52 @@
 //! updates or deletes would make them fail on a table without a replica identity.
 
 use walpost_core::{
-    Error, RelayName, Result, TableName,
-    checkpoint::Made,
-    guards::Observed,
-    outbox::Outbox,
-    publication::{Mark, Publication},
+    Error, Result,
+    formats::state::State,
+    guards::{self, Observed, ObservedTable},
+    outbox::{Outbox, Source},
+    publication::Publication,
     quote_identifier,
 };
 
-use crate::{Connection, Postgres, Primary, catalog::Observer, literal};
+use crate::{Connection, Observer, Postgres, Primary, literal};
 
 /// DDL gives up soon and is tried again, so that the application never queues behind it for long.
 const IMPATIENTLY: &str = "SET LOCAL lock_timeout = '2s'";
 
-fn create_sql(name: &str, tables: &[&TableName]) -> String {
-    let tables = if tables.is_empty() { String::new() } else { format!(" FOR TABLE {}", list(tables)) };
-    format!(
-        "CREATE PUBLICATION {}{tables} WITH (publish = 'insert', publish_via_partition_root = true);",
-        quote_identifier(name)
-    )
-}
-
-fn list(tables: &[&TableName]) -> String {
-    tables.iter().map(|table| table.sql()).collect::<Vec<_>>().join(", ")
-}
-
-/// The statements after which the publication carries every insert into the observed outboxes.
-pub fn mending_sql(postgres: &Postgres, seen: &Observed, outboxes: &[Outbox]) -> Vec<String> {
+/// The statements after which the publication carries every insert into the config's outboxes.
+/// `state` is aligned.
+pub fn mending_sql(state: &State, seen: &Observed) -> Vec<String> {
+    let mut tables = Vec::new();
+    let mut absent = Vec::new();
+    for (at, (source, _)) in seen.sources.iter().enumerate() {
+        let Source::Table(name) = source else { continue };
+        let table = guards::table_of(state, seen, at);
+        match table {
+            None => absent.push(name.sql()),
+            Some(table) if table.membership.is_published() => {}
+            // Its children are outboxes too, and may be in the publication already.
+            Some(table) if !table.children.is_empty() => absent.push(format!("ONLY {}", table.name.sql())),
+            Some(table) => absent.push(table.name.sql()),
+        }
+        tables.push(table);
+    }
+    let (name, absent) = (quote_identifier(&seen.publication_name), absent.join(", "));
     let Some(publication) = &seen.publication else {
-        return vec![create_sql(
-            &postgres.publication,
-            &outboxes.iter().filter_map(Outbox::table).collect::<Vec<_>>(),
+        let tables = if absent.is_empty() { absent } else { format!(" FOR TABLE {absent}") };
+        return vec![format!(
+            "CREATE PUBLICATION {name}{tables} WITH (publish = 'insert', publish_via_partition_root = true);"
         )];
     };
-    let alter = format!("ALTER PUBLICATION {}", quote_identifier(&publication.name));
-    let outboxes =
-        || outboxes.iter().zip(&seen.outboxes).filter_map(|(outbox, seen)| Some((outbox.table()?, seen)));
-    let absent = outboxes()
-        .filter(|(_, seen)| seen.membership.as_ref().is_none_or(|member| member.entries.is_empty()));
-    let absent: Vec<_> = absent.map(|(table, _)| table).collect();
     let mut statements = Vec::new();
-    if !publication.insert && outboxes().next().is_some() {
-        statements.push(format!("{alter} SET (publish = '{}');", with_inserts(publication)));
+    if !publication.insert && !tables.is_empty() {
+        statements.push(format!("ALTER PUBLICATION {name} SET (publish = '{}');", with_inserts(publication)));
     }
-    if !publication.via_root && outboxes().any(|(_, seen)| seen.partitioned) {
-        statements.push(format!("{alter} SET (publish_via_partition_root = true);"));
+    if !publication.via_root && tables.into_iter().flatten().any(ObservedTable::is_partitioned) {
+        statements.push(format!("ALTER PUBLICATION {name} SET (publish_via_partition_root = true);"));
     }
     if !absent.is_empty() {
-        statements.push(format!("{alter} ADD TABLE {};", list(&absent)));
+        statements.push(format!("ALTER PUBLICATION {name} ADD TABLE {absent};"));
     }
     statements
 }
@@ -71,12 +69,12 @@ pub async fn setup_sql(
     outboxes: &[Outbox],
 ) -> Result<Vec<String>> {
     let seen = Observer::without_history(primary, outboxes).observe(connection).await?;
-    Ok(mending_sql(&primary.postgres, &seen, outboxes))
+    Ok(mending_sql(&guards::decide(&None, false, &seen).state, &seen))
 }
 
 /// Others may depend on a publication that walpost did not make.
-pub fn require_ours(postgres: &Postgres, statements: &[String], made: Made) -> Result<()> {
-    if statements.is_empty() || made.publication {
+pub fn require_ours(postgres: &Postgres, statements: &[String], made: bool) -> Result<()> {
+    if statements.is_empty() || made {
         return Ok(());
     }
     Err(Error::config(format!(
@@ -113,38 +111,13 @@ async fn run(
     })
 }
 
-/// Notes in the publication's comment that this relay has a checkpoint, or with `None` takes the
-/// note out. It does nothing where the role does not own the publication.
-pub async fn mark(
-    connection: &mut Connection,
-    publication: &str,
-    name: &RelayName,
-    made: Option<Made>,
-) -> Result<()> {
+/// The OIDs of the tables whose rows the publication carries.
+pub async fn published_tables(connection: &mut Connection, publication: &str) -> Result<Vec<u32>> {
     let sql = format!(
-        "SELECT to_json(coalesce(obj_description(oid, 'pg_publication'), '')) FROM pg_publication
-        WHERE pubname = {} AND pg_has_role(pubowner, 'USAGE') AND NOT current_setting('transaction_read_only')::bool",
+        "SELECT to_json(ARRAY(SELECT relid::int8 FROM pg_publication, pg_get_publication_tables(pubname::text) WHERE pubname = {}))",
         literal(publication)
     );
-    let Some(before): Option<String> = connection.json(&sql).await? else { return Ok(()) };
-    let after =
-        made.map_or_else(|| Mark(name).removed_from(&before), |made| Mark(name).added_to(&before, made));
-    if after != before {
-        let comment =
-            format!("COMMENT ON PUBLICATION {} IS {}", quote_identifier(publication), literal(&after));
-        connection.query(&format!("{IMPATIENTLY}; {comment}")).await?;
-    }
-    Ok(())
-}
-
-/// Whether a relay other than `name` has marked the publication as one that it reads.
-pub async fn is_shared(connection: &mut Connection, publication: &str, name: &RelayName) -> Result<bool> {
-    let sql = format!(
-        "SELECT to_json(obj_description(oid, 'pg_publication')) FROM pg_publication WHERE pubname = {}",
-        literal(publication)
-    );
-    let comment: Option<String> = connection.json(&sql).await?;
-    Ok(comment.is_some_and(|comment| Mark(name).has_others(&comment)))
+    connection.json(&sql).await
 }
 
 pub async fn remove(connection: &mut Connection, publication: &str) -> Result<()> {

@@ -2,17 +2,19 @@
 
 use bytes::Bytes;
 use walpost_core::{
-    Result, quote_identifier,
+    Error, Result,
+    formats::state::Cursor,
+    quote_identifier,
     row::{Row, Spans},
 };
 
-use crate::{Connection, table::Table};
+use crate::{Connection, literal, table::Table};
 
 /// Begins a transaction whose scans all see the same rows and can change nothing.
 pub const BEGIN: &str = "BEGIN READ ONLY ISOLATION LEVEL REPEATABLE READ";
 
-/// The text of the columns that a scan is ordered by, in one row.
-pub type Cursor = Vec<Option<String>>;
+const BATCH_ROWS: usize = 512;
+const BATCH_BYTES: usize = 256 << 10;
 
 #[derive(Clone)]
 pub struct Scan<'a> {
@@ -114,10 +116,37 @@ impl<'a> Scan<'a> {
     async fn start(&self, connection: &mut Connection, select: &str, tail: &str) -> Result<()> {
         let conditions =
             ["true".to_owned()].iter().chain(&self.conditions).cloned().collect::<Vec<_>>().join(" AND ");
-        let sql = format!("SELECT {select} FROM {} WHERE {conditions}{tail}", self.table.name.sql());
+        let sql = format!("SELECT {select} FROM {} WHERE {conditions}{tail}", self.table.sql());
         connection
             .start(&sql, &self.parameters.iter().map(|value| Some(value.as_bytes())).collect::<Vec<_>>())
             .await
+    }
+
+    /// Locks the table for the rest of the transaction, and fails unless the transaction's snapshot can
+    /// still read it. To an older snapshot, a table that was rewritten looks empty.
+    pub async fn lock(&self, connection: &mut Connection) -> Result<()> {
+        let Table { name, oid, .. } = self.table;
+        let changed = || {
+            Error::transient(format!(
+                "table {name} was altered, replaced or rewritten just before it was read"
+            ))
+        };
+        let nothing = async { Self::new(self.table).limit(0).rows(connection).await?.advance().await };
+        nothing.await.map_err(|error| if error.is_transient() { error } else { changed() })?;
+        let same = format!(
+            "WITH RECURSIVE tree (oid) AS (
+                SELECT {oid}::oid UNION ALL SELECT inhrelid FROM pg_inherits, tree WHERE inhparent = tree.oid AND {})
+            SELECT to_json({}::regclass = {oid}::oid AND NOT EXISTS (SELECT FROM tree JOIN pg_class USING (oid)
+                WHERE relkind = 'r' AND relfilenode IS DISTINCT FROM pg_relation_filenode(oid)))",
+            self.table.partitioned,
+            literal(&name.sql())
+        );
+        if connection.json(&same).await? { Ok(()) } else { Err(changed()) }
+    }
+
+    pub async fn is_empty(&self, connection: &mut Connection) -> Result<bool> {
+        self.start(connection, "true", " LIMIT 1").await?;
+        Ok(connection.last_row().await?.is_empty())
     }
 
     pub async fn count(&self, connection: &mut Connection) -> Result<u64> {
@@ -130,7 +159,7 @@ impl<'a> Scan<'a> {
     }
 
     /// The connection is busy until the rows are read to their end.
-    pub async fn rows<'c>(&self, connection: &'c mut Connection) -> Result<Rows<'c>> {
+    pub async fn rows<'c>(&self, connection: &'c mut Connection) -> Result<RowStream<'c>> {
         // Asking for NULLS FIRST where there can be none would keep an index from being used.
         let by = |(place, &column): (usize, &usize)| {
             let nullable = place == 0 && self.order.len() > 1 && !self.table.columns[column].not_null;
@@ -143,7 +172,12 @@ impl<'a> Scan<'a> {
         tail.extend(self.limit.map(|rows| format!(" LIMIT {rows}")));
         let columns: Vec<_> = (0..self.table.columns.len()).map(|column| self.name(column)).collect();
         self.start(connection, &columns.join(", "), &tail).await?;
-        Ok(Rows { connection, table: self.table.name.to_string(), data: Bytes::new(), spans: Spans::new() })
+        Ok(RowStream {
+            connection,
+            table: self.table.name.to_string(),
+            data: Bytes::new(),
+            spans: Spans::new(),
+        })
     }
 
     /// The columns that a [`Cursor`] holds.
@@ -152,14 +186,14 @@ impl<'a> Scan<'a> {
     }
 }
 
-pub struct Rows<'c> {
+pub struct RowStream<'c> {
     connection: &'c mut Connection,
     table: String,
     data: Bytes,
     spans: Spans,
 }
 
-impl Rows<'_> {
+impl RowStream<'_> {
     /// Moves to the next row, and says whether there is one. It may be cancelled.
     pub async fn advance(&mut self) -> Result<bool> {
         let next = self.connection.next_row(&mut self.spans).await;
@@ -170,5 +204,37 @@ impl Rows<'_> {
     /// The row that was reached last.
     pub fn row(&self) -> Row<'_> {
         Row::new(&self.data, &self.spans, None)
+    }
+
+    /// The next rows, and whether there may be more.
+    pub async fn batch(&mut self) -> Result<(RowBatch, bool)> {
+        let (mut batch, mut bytes) = (RowBatch::default(), 0);
+        while batch.data.len() < BATCH_ROWS && bytes < BATCH_BYTES {
+            if !self.advance().await? {
+                return Ok((batch, false));
+            }
+            bytes += self.data.len();
+            batch.data.push(std::mem::take(&mut self.data));
+            batch.spans.extend_from_slice(&self.spans);
+        }
+        Ok((batch, true))
+    }
+}
+
+/// Rows that have left their connection.
+#[derive(Default)]
+pub struct RowBatch {
+    data: Vec<Bytes>,
+    /// Those of each row in turn.
+    spans: Spans,
+}
+
+impl RowBatch {
+    pub fn rows(&self) -> impl ExactSizeIterator<Item = Row<'_>> {
+        let width = self.spans.len().checked_div(self.data.len()).unwrap_or(0);
+        self.data
+            .iter()
+            .enumerate()
+            .map(move |(at, data)| Row::new(data, &self.spans[at * width..][..width], None))
     }
 }

@@ -8,16 +8,16 @@ use tokio::time::sleep;
 use tracing::{info, warn};
 use walpost_core::{
     Error, Lsn, Result, SlotName,
-    guards::Slot,
+    engine::confirm::Confirmable,
     mapping::text,
     quote_identifier,
     row::{Row, Spans},
 };
 
-use crate::{Connection, Leader, Postgres, Primary, literal, publication, scan::BEGIN};
+use crate::{Connection, Leader, Primary, leader::connect_impatiently, literal, publication, scan::BEGIN};
 
 /// The database as it stood at an LSN: it shows every transaction that committed below `lsn`.
-pub struct Snapshot {
+pub struct SnapshotReader {
     pub lsn: Lsn,
     /// In a read-only transaction on that snapshot.
     pub connection: Connection,
@@ -35,12 +35,12 @@ pub struct Standing {
 }
 
 impl Standing {
-    /// `None` without the slot.
+    /// `None` if this database has no such slot.
     pub async fn read(connection: &mut Connection, slot: &SlotName) -> Result<Option<Self>> {
         let sql = format!(
             "SELECT json_build_object('now', now(), 'wal_end', pg_current_wal_flush_lsn(), 'confirmed', confirmed_flush_lsn,
                 'restart', restart_lsn, 'headroom_bytes', safe_wal_size, 'xmin_age', age(catalog_xmin))
-            FROM pg_replication_slots WHERE slot_name = {} AND confirmed_flush_lsn IS NOT NULL",
+            FROM pg_replication_slots WHERE slot_name = {} AND database = current_database() AND confirmed_flush_lsn IS NOT NULL",
             literal(&slot.to_string())
         );
         connection.json(&sql).await
@@ -57,50 +57,85 @@ impl Standing {
 
 impl Leader {
     /// Creates the relay's slot. Where the server can, it is one that survives a failover.
-    pub async fn create_slot(&mut self) -> Result<Snapshot> {
+    pub async fn create_slot(&mut self) -> Result<SnapshotReader> {
         let slot = quote_identifier(&self.primary.postgres.slot.to_string());
         let options = if self.primary.server.major() >= 17 {
             "(SNAPSHOT 'use', FAILOVER true)"
         } else {
             "USE_SNAPSHOT"
         };
-        let snapshot = self.create(&format!("{slot} LOGICAL pgoutput {options}")).await?;
+        let snapshot =
+            create(&self.primary, &mut self.connection, &format!("{slot} LOGICAL pgoutput {options}"))
+                .await?;
         info!("created slot {} at {}", self.primary.postgres.slot, snapshot.lsn);
         Ok(snapshot)
     }
 
     /// Creates the slot so that it ends with this connection.
     pub async fn create_temporary_slot(&mut self) -> Result<()> {
-        self.create(&format!("{} TEMPORARY LOGICAL pgoutput USE_SNAPSHOT", self.primary.postgres.slot))
-            .await
-            .map(drop)
+        let definition = format!("{} TEMPORARY LOGICAL pgoutput USE_SNAPSHOT", self.primary.postgres.slot);
+        create(&self.primary, &mut self.connection, &definition).await.map(drop)
     }
 
-    /// Takes a snapshot through a slot that lives just that long.
-    pub async fn snapshot(&mut self) -> Result<Snapshot> {
-        let slot = format!("walpost_snapshot_{}", self.pid());
-        let snapshot = self.create(&format!("{slot} TEMPORARY LOGICAL pgoutput USE_SNAPSHOT")).await?;
-        self.connection.query(&format!("DROP_REPLICATION_SLOT {slot}")).await?;
-        Ok(snapshot)
+    /// Makes `new` a slot that holds all that this leader's slot does. One that does so already will do.
+    pub async fn copy_slot(&mut self, new: &SlotName, failover: bool) -> Result<()> {
+        let old = literal(&self.primary.postgres.slot.to_string());
+        let mut connection = self.primary.connect().await?;
+        if !exists(&mut connection, new, "true").await? {
+            let copy =
+                format!("SELECT pg_copy_logical_replication_slot({old}, {})", literal(&new.to_string()));
+            connection.query(&copy).await.map_err(explain)?;
+        }
+        let holds_all = format!(
+            "wal_status <> 'lost' AND confirmed_flush_lsn <= (SELECT confirmed_flush_lsn FROM pg_replication_slots WHERE slot_name = {old})"
+        );
+        if !exists(&mut connection, new, &holds_all).await? {
+            return Err(Error::config(format!(
+                "slot {new} lacks events that slot {} holds",
+                self.primary.postgres.slot
+            ))
+            .help(format!(
+                "so that walpost can make it as a copy, run: SELECT pg_drop_replication_slot('{new}');"
+            )));
+        }
+        if failover {
+            let slot = quote_identifier(&new.to_string());
+            self.connection.query(&format!("ALTER_REPLICATION_SLOT {slot} (FAILOVER true)")).await?;
+        }
+        Ok(())
     }
+}
 
-    async fn create(&mut self, definition: &str) -> Result<Snapshot> {
-        let (mut connection, mut onlooker) = (self.primary.connect().await?, self.primary.connect().await?);
-        let (pid, command) = (self.pid(), format!("CREATE_REPLICATION_SLOT {definition}"));
-        self.connection.query(BEGIN).await?;
-        let created = tokio::select! {
-            created = self.connection.query_patiently(&command) => created.map_err(explain)?,
-            Err(error) = report_blockers(&mut onlooker, pid) => return Err(error),
-        };
-        let lsn = created.get(1).cloned().flatten().and_then(|lsn| lsn.parse().ok());
-        let name: String = self.connection.json("SELECT to_json(pg_export_snapshot())").await?;
-        // A relay that dies or freezes must not keep vacuum back through its snapshot.
-        let abandon = "SET tcp_user_timeout = '60s'; SET idle_in_transaction_session_timeout = '10min'";
-        connection.query(abandon).await?;
-        connection.query(&format!("{BEGIN}; SET TRANSACTION SNAPSHOT {}", literal(&name))).await?;
-        self.connection.query("COMMIT").await?;
-        Ok(Snapshot { lsn: lsn.ok_or_else(|| Error::transient("the new slot has no position"))?, connection })
-    }
+/// Takes a snapshot through a slot that lives just that long.
+pub async fn snapshot(primary: &Primary) -> Result<SnapshotReader> {
+    let mut creator = connect_impatiently(primary).await?;
+    let slot = format!("walpost_snapshot_{}", creator.pid);
+    let snapshot =
+        create(primary, &mut creator, &format!("{slot} TEMPORARY LOGICAL pgoutput USE_SNAPSHOT")).await?;
+    creator.query(&format!("DROP_REPLICATION_SLOT {slot}")).await?;
+    Ok(snapshot)
+}
+
+/// `creator` is a replication connection.
+async fn create(primary: &Primary, creator: &mut Connection, definition: &str) -> Result<SnapshotReader> {
+    let (mut connection, mut onlooker) = (primary.connect().await?, primary.connect().await?);
+    let (pid, command) = (creator.pid, format!("CREATE_REPLICATION_SLOT {definition}"));
+    creator.query(BEGIN).await?;
+    let created = tokio::select! {
+        created = creator.query_patiently(&command) => created.map_err(explain)?,
+        Err(error) = report_blockers(&mut onlooker, pid) => return Err(error),
+    };
+    let lsn = created.get(1).cloned().flatten().and_then(|lsn| lsn.parse().ok());
+    let name: String = creator.json("SELECT to_json(pg_export_snapshot())").await?;
+    // A relay that dies or freezes must not keep vacuum back through its snapshot.
+    let abandon = "SET tcp_user_timeout = '60s'; SET idle_in_transaction_session_timeout = '10min'";
+    connection.query(abandon).await?;
+    connection.query(&format!("{BEGIN}; SET TRANSACTION SNAPSHOT {}", literal(&name))).await?;
+    creator.query("COMMIT").await?;
+    Ok(SnapshotReader {
+        lsn: lsn.ok_or_else(|| Error::transient("the new slot has no position"))?,
+        connection,
+    })
 }
 
 fn explain(error: Error) -> Error {
@@ -136,15 +171,9 @@ async fn report_blockers(connection: &mut Connection, pid: i32) -> Result<()> {
     }
 }
 
-/// Refuses a slot of that name which this relay cannot read.
-pub fn require_usable(slot: &Slot, postgres: &Postgres) -> Result<()> {
-    let unfit = match (slot.database.as_deref(), slot.plugin.as_deref()) {
-        (Some(database), _) if database != postgres.database() => format!("belongs to database {database}"),
-        (_, Some("pgoutput")) => return Ok(()),
-        (_, Some(plugin)) => format!("uses the plugin {plugin}, and walpost needs pgoutput"),
-        (_, None) => "is a physical slot".into(),
-    };
-    Err(Error::config(format!("slot {} {unfit}", postgres.slot)).help("choose another name with --slot"))
+/// The names of all slots on the server, whatever their database.
+pub async fn names(connection: &mut Connection) -> Result<Vec<SlotName>> {
+    connection.json("SELECT to_json(ARRAY(SELECT slot_name FROM pg_replication_slots))").await
 }
 
 pub async fn remove(connection: &mut Connection, slot: &SlotName) -> Result<()> {
@@ -157,8 +186,13 @@ pub async fn is_read_past(connection: &mut Connection, slot: &SlotName, lsn: Lsn
     exists(connection, slot, &format!("active AND confirmed_flush_lsn >= '{lsn}'")).await
 }
 
+/// Whether this database has the slot.
+pub async fn is_here(connection: &mut Connection, slot: &SlotName) -> Result<bool> {
+    exists(connection, slot, "database = current_database()").await
+}
+
 pub async fn is_readable(connection: &mut Connection, slot: &SlotName) -> Result<bool> {
-    exists(connection, slot, "wal_status <> 'lost'").await
+    exists(connection, slot, "database = current_database() AND wal_status <> 'lost'").await
 }
 
 async fn exists(connection: &mut Connection, slot: &SlotName, condition: &str) -> Result<bool> {
@@ -170,8 +204,8 @@ async fn exists(connection: &mut Connection, slot: &SlotName, condition: &str) -
 }
 
 /// Moves the slot on without reading what lies before `lsn`.
-pub async fn advance(connection: &mut Connection, slot: &SlotName, lsn: Lsn) -> Result<()> {
-    let sql = format!("SELECT pg_replication_slot_advance({}, '{lsn}')", literal(&slot.to_string()));
+pub async fn advance(connection: &mut Connection, slot: &SlotName, lsn: Confirmable) -> Result<()> {
+    let sql = format!("SELECT pg_replication_slot_advance({}, '{}')", literal(&slot.to_string()), lsn.lsn());
     connection.query_patiently(&sql).await.map(drop)
 }
 

@@ -16,7 +16,7 @@ use tokio::{
     time::{Instant, MissedTickBehavior, interval, sleep, timeout},
 };
 use tokio_util::task::AbortOnDropHandle;
-use walpost_core::{Error, Lsn, Result, ledger::Confirmable, quote_identifier};
+use walpost_core::{Error, Lsn, Result, engine::confirm::Confirmable, quote_identifier};
 
 use crate::{
     Connection, Leader,
@@ -52,7 +52,7 @@ pub struct Chunk {
     _room: OwnedSemaphorePermit,
 }
 
-pub enum Event {
+pub enum Message {
     /// A pgoutput message.
     Data(Bytes),
     Keepalive {
@@ -83,7 +83,7 @@ impl Leader {
         }
         let (sender, chunks) = mpsc::unbounded_channel();
         let (confirmed, to_confirm) = watch::channel(Confirmable::default());
-        let reader = Reader {
+        let reader = SocketTask {
             connection: self.connection,
             sender,
             to_confirm,
@@ -121,7 +121,7 @@ impl Stream {
 }
 
 impl Iterator for Chunk {
-    type Item = Result<Event>;
+    type Item = Result<Message>;
 
     fn next(&mut self) -> Option<Self::Item> {
         loop {
@@ -130,12 +130,12 @@ impl Iterator for Chunk {
             frame.advance(FRAME_HEADER);
             return Some(match tag {
                 b'd' => parse_copy_data(frame).map_err(lost).map(|message| match message {
-                    ReplicationCopyData::XLogData { data, .. } => Event::Data(data),
+                    ReplicationCopyData::XLogData { data, .. } => Message::Data(data),
                     ReplicationCopyData::KeepAlive { wal_end, reply_requested, .. } => {
-                        Event::Keepalive { lsn: Lsn(wal_end.0), urgent: reply_requested }
+                        Message::Keepalive { lsn: Lsn(wal_end.0), urgent: reply_requested }
                     }
                 }),
-                b'N' => Ok(Event::Warning(from_server(&frame))),
+                b'N' => Ok(Message::Warning(from_server(&frame))),
                 b'E' => Err(from_server(&frame)),
                 _ => continue,
             });
@@ -143,7 +143,7 @@ impl Iterator for Chunk {
     }
 }
 
-struct Reader {
+struct SocketTask {
     connection: Connection,
     sender: mpsc::UnboundedSender<Chunk>,
     to_confirm: watch::Receiver<Confirmable>,
@@ -151,7 +151,7 @@ struct Reader {
     heard: Instant,
 }
 
-impl Reader {
+impl SocketTask {
     async fn run(mut self) -> Result<()> {
         let (room, start) = (Arc::new(Semaphore::new(READ_AHEAD)), Instant::now());
         let mut status = interval(STATUS_EVERY);

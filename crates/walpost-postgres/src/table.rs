@@ -1,9 +1,11 @@
 //! What the catalog says of one table.
 
+use std::collections::BTreeSet;
+
 use serde::Deserialize;
 use walpost_core::{Error, Result, TableName, nearest, quote_identifier, row::Column};
 
-use crate::{Connection, Primary, catalog::is_table, literal};
+use crate::{Connection, Primary, literal};
 
 #[derive(Clone, Debug, Deserialize)]
 pub struct Table {
@@ -22,9 +24,6 @@ pub struct Table {
     /// Row-level security is on.
     pub has_policies: bool,
     pub partitioned: bool,
-    kind: char,
-    parent: Option<String>,
-    inherited: bool,
     pub rights: Rights,
 }
 
@@ -50,10 +49,8 @@ impl Table {
         };
         let sql = format!(
             "SELECT json_build_object(
-                'name', {name}, 'oid', c.oid::int8, 'kind', c.relkind, 'partitioned', c.relkind = 'p', 'row_filter', {filter},
+                'name', {name}, 'oid', c.oid::int8, 'partitioned', c.relkind = 'p', 'row_filter', {filter},
                 'has_policies', c.relrowsecurity,
-                'parent', (SELECT inhparent::regclass::text FROM pg_inherits WHERE inhrelid = c.oid AND c.relispartition),
-                'inherited', c.relkind = 'r' AND EXISTS (SELECT FROM pg_inherits WHERE inhparent = c.oid),
                 'columns', coalesce(a.columns, '[]'), 'sql_types', coalesce(a.sql_types, '[]'),
                 'unpublished', coalesce(a.unpublished, '[]'),
                 'key', coalesce((
@@ -95,37 +92,18 @@ impl Table {
                 JOIN pg_type whole ON whole.oid = base.oid
                 JOIN pg_type item ON item.oid = CASE whole.typcategory WHEN 'A' THEN whole.typelem ELSE whole.oid END
                 WHERE attrelid = c.oid AND attnum > 0 AND NOT attisdropped) AS a
-            WHERE {is_table}",
+            WHERE c.relname = {table} AND c.relnamespace = (SELECT oid FROM pg_namespace WHERE nspname = {schema})",
             name = literal(&name.to_string()),
             publication = literal(&primary.postgres.publication),
-            is_table = is_table("c", name),
+            table = literal(&name.table),
+            schema = literal(&name.schema),
         );
         connection.json(&sql).await
     }
 
-    /// As [`Self::find`], for a table that must exist and be one that a publication carries whole.
-    pub async fn require(connection: &mut Connection, primary: &Primary, name: &TableName) -> Result<Self> {
-        let Some(table) = Self::find(connection, primary, name).await? else {
-            return Err(missing(name, primary, &list(connection).await?));
-        };
-        let refusal = match &table {
-            Self { parent: Some(parent), .. } => {
-                Error::config(format!("{name} is a partition")).help(format!("name its root, {parent}"))
-            }
-            Self { inherited: true, .. } => Error::config(format!(
-                "{name} has tables that inherit from it, whose rows a publication would miss"
-            ))
-            .help("use declarative partitioning, or give each child its own [[outbox]]"),
-            // Its pgoutput keeps "not published" for a table that was written before it was attached.
-            Self { partitioned: true, .. } if primary.server.major() < 15 => Error::config(format!(
-                "{name} is partitioned, and PostgreSQL 14 can leave an attached partition's rows out of the stream without a sign"
-            ))
-            .help("upgrade to PostgreSQL 15 or later, or use a table without partitions"),
-            Self { kind: 'r' | 'p', .. } => return Ok(table),
-            _ => Error::config(format!("{name} is not a table"))
-                .help("name the table that the application inserts into"),
-        };
-        Err(refusal)
+    /// For a FROM clause. A table that inherits from it is an outbox of its own.
+    pub(crate) fn sql(&self) -> String {
+        format!("{}{}", if self.partitioned { "" } else { "ONLY " }, self.name.sql())
     }
 
     /// Refuses unless the role can read every row, which `purpose` needs.
@@ -174,7 +152,17 @@ pub fn usual_ddl(name: &TableName) -> String {
     )
 }
 
-fn missing(name: &TableName, primary: &Primary, listed: &[Listed]) -> Error {
+/// Those of `tables` that exist, by their OIDs.
+pub async fn existing(connection: &mut Connection, tables: &[u32]) -> Result<BTreeSet<u32>> {
+    connection
+        .json(&format!(
+            "SELECT to_json(ARRAY(SELECT oid::int8 FROM pg_class WHERE oid = ANY (ARRAY{tables:?}::oid[])))"
+        ))
+        .await
+}
+
+/// The error for a table that does not exist. `listed` are those that do.
+pub fn missing(name: &TableName, primary: &Primary, listed: &[Listed]) -> Error {
     let tables: Vec<_> = listed.iter().map(|listed| &listed.name).collect();
     let mut error =
         Error::config(format!("table {name} does not exist in database {}", primary.postgres.database()));

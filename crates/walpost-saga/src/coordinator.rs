@@ -8,7 +8,7 @@ use std::{
 use tokio::time::sleep;
 use tokio_util::sync::CancellationToken;
 use tracing::{debug, error, info};
-use walpost_core::{Error, Result, outbox::OnBadEvent};
+use walpost_core::{Error, Result, admit_topic, outbox::OnBadEvent};
 use walpost_inbox::{Handler, Inbox, JobMonitor, ProcessMonitor, Record, Settings};
 use walpost_kafka::{Cluster, Kafka};
 use walpost_postgres::{Connection, Primary};
@@ -49,7 +49,9 @@ impl Coordinator {
 
     /// The topics that commands go to.
     fn topics(&self, kafka: &Kafka) -> Result<BTreeSet<&String>> {
-        let admitted = |topic| kafka.admits(String::as_str(topic)).map(|()| topic).map_err(Error::config);
+        let allowed = kafka.config.allowed_topics.as_deref();
+        let admitted =
+            |topic| admit_topic(String::as_str(topic), allowed).map(|()| topic).map_err(Error::config);
         self.definitions.iter().flat_map(Definition::topics).map(admitted).collect()
     }
 

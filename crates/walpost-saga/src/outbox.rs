@@ -38,6 +38,9 @@ pub fn relay(base: &Relay) -> Result<Relay> {
         |why: String| Error::config(why).help("sagas add _saga to the slot and the name; shorten it");
     Ok(Relay {
         outboxes: vec![Outbox::try_from(section)?],
+        allowed_topics: base.allowed_topics.clone(),
+        // Delivered rows are deleted, so those that are left are always owed.
+        backfill_confirmed: true,
         postgres: Arc::new(move || {
             let mut postgres = postgres()?;
             postgres.publication = format!("{}_saga", postgres.slot);

@@ -48,7 +48,7 @@ pub enum Command {
     )]
     Check(Report),
 
-    /// Show who leads, the lag, the WAL that is held, the checkpoint and the dead letters
+    /// Show who leads, the lag, the WAL that is held, the checkpoint, the gaps and the dead letters
     #[command(after_help = "Example:\n  walpost status --config walpost.toml --json")]
     Status(Report),
 
@@ -73,6 +73,12 @@ pub enum Command {
   walpost dead-letters skip --config walpost.toml
   walpost dead-letters redrive --config walpost.toml --to-topic orders")]
     DeadLetters(DeadLetters),
+
+    /// List or dismiss the gaps, in which events may be missing from Kafka
+    #[command(after_help = "Examples:
+  walpost gaps list --config walpost.toml
+  walpost gaps dismiss --config walpost.toml 3")]
+    Gaps(Gaps),
 
     /// Print a walpost config for a Debezium connector
     Import(import::Arguments),
@@ -226,7 +232,7 @@ pub struct Verify {
     #[command(flatten)]
     pub format: Format,
     #[command(flatten)]
-    pub rows: Rows,
+    pub rows: RowFilter,
     #[command(flatten)]
     pub target: Target,
 }
@@ -239,14 +245,14 @@ pub struct Replay {
     #[command(flatten)]
     pub format: Format,
     #[command(flatten)]
-    pub rows: Rows,
+    pub rows: RowFilter,
     #[command(flatten)]
     pub target: Target,
 }
 
 #[derive(Args)]
 #[command(next_help_heading = "Rows")]
-pub struct Rows {
+pub struct RowFilter {
     /// Only this table, of several in the config
     #[arg(long, env = "WALPOST_OUTBOX", value_name = "TABLE")]
     pub outbox: Option<TableName>,
@@ -293,6 +299,27 @@ pub enum LetterAction {
     },
     /// Set aside the one event that has stopped or stalled the relay
     Skip,
+}
+
+#[derive(Args)]
+pub struct Gaps {
+    #[command(subcommand)]
+    pub action: GapAction,
+    #[command(flatten)]
+    pub format: Format,
+    #[command(flatten)]
+    pub target: Target,
+}
+
+#[derive(Subcommand)]
+pub enum GapAction {
+    /// List the gaps that are neither repaired nor dismissed
+    List,
+    /// Close gaps without a repair
+    Dismiss {
+        #[arg(required = true, value_name = "ID")]
+        ids: Vec<u32>,
+    },
 }
 
 #[derive(Args)]

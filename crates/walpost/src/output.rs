@@ -4,7 +4,7 @@ use std::{io::Write, time::Duration};
 
 use bytesize::ByteSize;
 use serde::Serialize;
-use walpost_core::letter::Cell;
+use walpost_core::formats::{letter::Cell, state::Gap};
 
 use crate::cli::Format;
 
@@ -24,6 +24,11 @@ impl Format {
 pub fn list(heading: &str, items: &[String]) -> String {
     let lines = items.iter().map(|item| format!("  - {item}\n"));
     items.first().map(|_| format!("{heading}\n")).into_iter().chain(lines).collect()
+}
+
+pub fn gap_list(heading: &str, gaps: &[Gap]) -> String {
+    let line = |gap: &Gap| format!("gap {} of {}, {}: {}", gap.id, gap.outbox, gap.period(), gap.cause);
+    list(heading, &gaps.iter().map(line).collect::<Vec<_>>())
 }
 
 /// Lines up rows of cells, of which the first is the heading.

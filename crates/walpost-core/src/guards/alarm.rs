@@ -1,35 +1,80 @@
-//! The reasons to stop, each with what may be missing and how to go on.
+//! The reasons to halt, each with what may be missing and how to go on.
 
 use std::fmt;
 
-use super::Observed;
+use super::observed::Observed;
 use crate::{
     Error, Lsn, Transaction,
-    checkpoint::{History, Unreadable},
+    formats::{checkpoint::History, log::Unreadable},
 };
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Alarm {
     UnreadableCheckpoint(Unreadable),
     CheckpointGone,
-    OtherSource { ours: Box<History>, theirs: Box<History> },
-    Forked { timeline: u32, fork: Option<Lsn> },
-    Restored { wal_end: Lsn, reached: Lsn },
-    OtherHistory { sent: Transaction },
+    OtherSource {
+        ours: Box<History>,
+        theirs: Box<History>,
+    },
+    Forked {
+        timeline: u32,
+        fork: Option<Lsn>,
+    },
+    Restored {
+        wal_end: Lsn,
+        reached: Lsn,
+    },
+    OtherHistory {
+        sent: Transaction,
+    },
     SlotGone,
     SlotInvalidated,
-    SlotAhead { confirmed: Lsn, idle: Lsn },
-    PublicationGone { publication: String },
-    PublicationWasMissing { publication: String },
-    PublicationAltered { publication: String },
-    InsertsUnpublished { publication: String },
-    TableGone { outbox: String },
-    TableReplaced { outbox: String },
-    TableUnpublished { outbox: String },
-    PartitionsUnpublished { outbox: String },
-    Unlogged { tables: String },
-    OutboxLeftOut { outbox: String },
+    SlotAhead {
+        confirmed: Lsn,
+        idle: Lsn,
+    },
+    OtherPublication {
+        before: String,
+        now: String,
+    },
+    PublicationGone {
+        publication: String,
+    },
+    PublicationWasMissing {
+        publication: String,
+    },
+    PublicationAltered {
+        publication: String,
+    },
+    InsertsUnpublished {
+        publication: String,
+    },
+    /// `at` indexes the aligned state's outboxes.
+    Outbox {
+        at: usize,
+        name: String,
+        fault: Fault,
+    },
 }
+
+/// What is wrong with one outbox.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Fault {
+    Gone,
+    Replaced,
+    Unpublished,
+    PartitionsUnpublished,
+    /// It fails a condition that a first start refuses.
+    Unfit(Box<Error>),
+    HadChildren,
+    WasUnlogged,
+    /// An earlier session saw this.
+    Recorded(String),
+    LeftOut,
+    PassedOver,
+}
+
+const ACCEPT: &str = "`walpost recover --accept-gap`, then `walpost verify --repair` to send what is missing";
 
 impl Alarm {
     /// Whether events may be missing from Kafka when the relay goes on from the slot.
@@ -48,8 +93,14 @@ impl Alarm {
         matches!(self, Self::SlotGone | Self::SlotInvalidated | Self::SlotAhead { .. })
     }
 
-    /// The error that stops a relay.
-    pub fn stop(alarms: &[Alarm], seen: &Observed) -> Error {
+    /// Whether pgoutput may refuse to decode a part of what the slot holds.
+    pub fn leaves_undecodable_wal(&self) -> bool {
+        use Alarm::*;
+        matches!(self, OtherPublication { .. } | PublicationGone { .. } | PublicationWasMissing { .. })
+    }
+
+    /// The error that halts a relay.
+    pub fn halt(alarms: &[Alarm], seen: &Observed) -> Error {
         let first = &alarms[0];
         let mut error = Error::halt(first.to_string());
         error.details.extend(alarms[1..].iter().map(Alarm::to_string));
@@ -69,9 +120,14 @@ impl Alarm {
             Self::Forked { .. } | Self::Restored { .. } | Self::OtherHistory { .. } => {
                 "Kafka may hold events that this database has lost, and its own may be missing from Kafka".into()
             }
-            Self::SlotAhead { confirmed, idle } => format!("events committed from {idle} to {confirmed} may be missing from Kafka"),
+            Self::SlotAhead { confirmed, idle } => {
+                format!("events committed from {idle} to {confirmed} may be missing from Kafka")
+            }
+            Self::Outbox { name, fault: Fault::PassedOver | Fault::Recorded(_), .. } => {
+                format!("events of {name} may be missing from Kafka")
+            }
             // Nothing is confirmed past the damage, so the slot says where it begins at the earliest.
-            _ => match seen.slot.as_ref().and_then(|slot| slot.confirmed) {
+            _ => match seen.confirmed() {
                 Some(lsn) => format!("events committed after {lsn} may be missing from Kafka"),
                 None => "events committed since the relay last ran may be missing from Kafka".into(),
             },
@@ -79,8 +135,6 @@ impl Alarm {
     }
 
     fn remedy(&self) -> String {
-        let accept =
-            "run `walpost recover --accept-gap`, then `walpost verify --repair` to send what is missing";
         match self {
             Self::UnreadableCheckpoint(Unreadable::Version(_)) => {
                 "run the release that wrote it, or a later one".into()
@@ -90,15 +144,25 @@ impl Alarm {
                 "check --kafka; if this is the right cluster, run `walpost recover` to go on from the slot"
                     .into()
             }
-            Self::OutboxLeftOut { .. } => {
+            Self::OtherPublication { before, .. } => {
+                format!("put publication = {before:?} back; or run {ACCEPT}")
+            }
+            Self::Outbox { fault: Fault::LeftOut, .. } => {
                 "put it back into the config; to give it up, run `walpost recover --accept-gap`".into()
             }
+            Self::Outbox { fault: Fault::Gone, .. } => {
+                format!("create the table again or take it out of the config, and run {ACCEPT}")
+            }
+            Self::Outbox { fault: Fault::Unfit(refusal), .. } => format!(
+                "mend the table, then run `walpost recover --accept-gap` and `walpost verify --repair`; to mend it, {}",
+                refusal.help.as_deref().unwrap_or_default()
+            ),
             _ if self.voids_positions() => {
                 "if this is a clone or another service, give its relay its own --name; \
                  if it replaces the old database, run `walpost recover`"
                     .into()
             }
-            _ => accept.into(),
+            _ => format!("run {ACCEPT}"),
         }
     }
 }
@@ -110,7 +174,7 @@ impl fmt::Display for Alarm {
                 write!(f, "the checkpoint has format version {version}, from a later release of walpost")
             }
             Self::UnreadableCheckpoint(Unreadable::Damaged) => {
-                write!(f, "the last record of the checkpoint topic is not a readable checkpoint")
+                write!(f, "what the checkpoint topic ends with is not a readable checkpoint")
             }
             Self::CheckpointGone => write!(
                 f,
@@ -149,6 +213,12 @@ impl fmt::Display for Alarm {
                 f,
                 "the slot is at {confirmed}, ahead of the checkpoint at {idle}: it was recreated, advanced or read by another client"
             ),
+            Self::OtherPublication { before, now } => {
+                write!(
+                    f,
+                    "the config names publication {now}, and this relay has been reading publication {before}"
+                )
+            }
             Self::PublicationGone { publication } => {
                 write!(f, "publication {publication} was dropped or replaced")
             }
@@ -158,28 +228,41 @@ impl fmt::Display for Alarm {
             ),
             Self::PublicationAltered { publication } => write!(
                 f,
-                "publication {publication} was altered and looks as before, so it may have left out inserts for a while"
+                "publication {publication} was altered and looks as before or harmless, but it has had other options in between, which may have left out inserts"
             ),
             Self::InsertsUnpublished { publication } => {
                 write!(f, "publication {publication} no longer publishes inserts")
             }
-            Self::TableGone { outbox } => write!(f, "table {outbox} was dropped or renamed"),
-            Self::TableReplaced { outbox } => {
-                write!(f, "table {outbox} was recreated, or swapped for another by a rename")
-            }
-            Self::TableUnpublished { outbox } => {
-                write!(
-                    f,
-                    "table {outbox} was taken out of the publication, or its row filter or column list changed"
-                )
-            }
-            Self::PartitionsUnpublished { outbox } => {
-                write!(f, "the publication no longer has publish_via_partition_root, which {outbox} needs")
-            }
-            Self::Unlogged { tables } => write!(f, "{tables} is unlogged, so its rows never reach the WAL"),
-            Self::OutboxLeftOut { outbox } => {
-                write!(f, "outbox {outbox} is in the checkpoint but not in the config")
-            }
+            Self::Outbox { name, fault, .. } => match fault {
+                Fault::Gone => write!(f, "table {name} was dropped"),
+                Fault::Replaced => {
+                    write!(f, "table {name} was recreated, or swapped for another by a rename")
+                }
+                Fault::Unpublished => {
+                    write!(
+                        f,
+                        "table {name} was taken out of the publication, or its row filter or column list changed"
+                    )
+                }
+                Fault::PartitionsUnpublished => {
+                    write!(f, "the publication no longer has publish_via_partition_root, which {name} needs")
+                }
+                Fault::Unfit(refusal) => f.write_str(&refusal.message),
+                Fault::HadChildren => {
+                    write!(f, "a table has inherited from {name} for a while, and its rows were not read")
+                }
+                Fault::WasUnlogged => {
+                    write!(
+                        f,
+                        "table {name} or a partition was rewritten as by SET LOGGED, so it may have been unlogged for a while"
+                    )
+                }
+                Fault::Recorded(cause) => f.write_str(cause),
+                Fault::LeftOut => write!(f, "outbox {name} is in the checkpoint but not in the config"),
+                Fault::PassedOver => {
+                    write!(f, "the relay has passed over events of {name} while that was not in its config")
+                }
+            },
         }
     }
 }

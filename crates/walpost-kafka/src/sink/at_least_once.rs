@@ -8,7 +8,7 @@ use rdkafka::error::KafkaResult;
 use tokio::time::Instant;
 use walpost_core::{
     Record, Result,
-    ledger::{Acknowledged, Batch},
+    engine::confirm::{Acknowledged, Batch},
 };
 
 use super::{in_flight::InFlight, producer::Producer, transactions::Transactions};

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use tokio::time::Instant;
-use walpost_core::ledger::{Acknowledged, Batch, Confirmable, Ledger};
+use walpost_core::engine::confirm::{Acknowledged, Batch, Committed, Ledger};
 
 use super::{producer::Reports, refusals::Failure};
 
@@ -17,7 +17,7 @@ pub struct InFlight {
     /// The reports that were errors. One is enough to end the sink.
     pub failures: Vec<Failure>,
     /// What the last stored batch allows, until it is taken.
-    pub stored: Option<Confirmable>,
+    pub stored: Option<Committed>,
     /// [`STALL_LIMIT`] counts from here.
     pub last_progress: Instant,
 }

@@ -24,9 +24,8 @@ use routes::Routes;
 use tokio::time::sleep_until;
 use walpost_core::{
     Error, Record, Result,
-    checkpoint::StateRecord,
-    ledger::{Confirmable, ReadThrough},
-    receipt::Receipts,
+    engine::confirm::Committed,
+    formats::{log::StateRecord, receipt::Receipts},
 };
 
 use crate::{
@@ -59,8 +58,7 @@ impl<'a> Sink<'a> {
     /// Becomes the relay's leader in Kafka: it fences every earlier one, and reads what they stored.
     pub async fn lead(cluster: &Cluster, refusals: &'a mut Refusals) -> Result<(Self, Latest)> {
         let mut sink = Self::open(cluster, "relay", cluster.kafka.config.delivery, refusals).await?;
-        let fence = String::from_utf8_lossy(FENCE_KEY).into_owned();
-        sink.commit(vec![(fence, Some(b"{}".to_vec()))]).await?;
+        sink.commit(vec![(FENCE_KEY.into(), Some(b"{}".to_vec()))]).await?;
         let latest = checkpoints::before_fence(cluster, sink.mode.transactions().last_offset).await?;
         Ok((sink, latest))
     }
@@ -101,7 +99,7 @@ impl<'a> Sink<'a> {
 
     /// Seals the open batch, to be committed while [`Self::progress`] is driven. The `records` go to
     /// the checkpoint topic in this order, in the transaction that stores the batch.
-    pub fn seal(&mut self, read: ReadThrough, records: Vec<StateRecord>) -> Result<()> {
+    pub fn seal(&mut self, records: Vec<StateRecord>) -> Result<()> {
         self.in_flight.start_waiting();
         let name = &self.cluster.kafka.name;
         let receipts = std::mem::take(&mut self.receipts)
@@ -112,14 +110,14 @@ impl<'a> Sink<'a> {
         self.mode
             .add_state(receipts.chain(state).collect(), &mut self.in_flight)
             .map_err(|error| self.failure(Sending::Rejected(&error)))?;
-        self.in_flight.ledger.seal(read);
+        self.in_flight.ledger.seal();
         self.advance()
     }
 
     /// Commits all that was sent, with state that owes nothing to the stream.
     pub async fn commit(&mut self, records: Vec<StateRecord>) -> Result<()> {
         self.settle().await?;
-        self.seal(ReadThrough::default(), records)?;
+        self.seal(records)?;
         self.settle().await?;
         self.in_flight.stored = None;
         Ok(())
@@ -134,7 +132,7 @@ impl<'a> Sink<'a> {
     }
 
     /// Yields once for each batch that was stored.
-    pub fn take_stored(&mut self) -> Option<Confirmable> {
+    pub fn take_stored(&mut self) -> Option<Committed> {
         self.in_flight.stored.take()
     }
 

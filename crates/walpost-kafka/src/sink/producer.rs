@@ -12,7 +12,7 @@ use rdkafka::{
     error::{KafkaError, KafkaResult, RDKafkaErrorCode as Code},
     producer::{BaseProducer, DeliveryResult, Producer as _, ProducerContext},
 };
-use walpost_core::{Error, LARGEST_EVENT, Record, Result, ledger::Batch};
+use walpost_core::{Error, LARGEST_EVENT, Record, Result, engine::confirm::Batch};
 
 use super::refusals::Failure;
 use crate::{

@@ -1,8 +1,8 @@
 //! A record's way into the open batch: its route, its turn, and room for it.
 
 use walpost_core::{
-    BadEvent, Record, Result,
-    letter::{self, Body, Letter},
+    Record, Result,
+    formats::letter::{self, Body, Letter},
     outbox::Partitioner,
 };
 
@@ -28,9 +28,6 @@ impl Sink<'_> {
                 .map(|()| Outcome::Sent);
         }
         // The topic is new, or what would make the event a bad one may have been mended.
-        if let Err(why) = self.cluster.kafka.admits(&record.topic) {
-            return Ok(Outcome::Bad(BadEvent(why)));
-        }
         if let Some(settings) = &self.cluster.kafka.config.create_topics
             && let Err(error) = self.cluster.ensure(&record.topic, settings).await
         {

@@ -5,7 +5,7 @@ use tokio::time::Instant;
 use tokio_util::task::AbortOnDropHandle;
 use walpost_core::{
     Error, Record, Result,
-    ledger::{Acknowledged, Batch},
+    engine::confirm::{Acknowledged, Batch},
 };
 
 use super::{

@@ -2,7 +2,7 @@
 
 use serde::Deserialize;
 use tokio::time::timeout;
-use walpost_core::{Error, ErrorKind, Result, checkpoint::Server};
+use walpost_core::{Error, ErrorKind, Result, formats::checkpoint::Server};
 
 use super::{
     Connection,

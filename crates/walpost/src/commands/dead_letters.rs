@@ -1,8 +1,8 @@
 //! `walpost dead-letters`.
 
 use tokio_util::sync::CancellationToken;
-use walpost_core::{Result, letter::Letter};
-use walpost_relay::repair::ShownLetter;
+use walpost_core::{Result, formats::letter::Letter};
+use walpost_relay::commands::ShownLetter;
 
 use super::{interrupted, patiently};
 use crate::{

@@ -2,7 +2,7 @@
 
 use serde_json::json;
 use walpost_core::Result;
-use walpost_relay::operate::{propose, setup_sql};
+use walpost_relay::commands::{propose, setup_sql};
 
 use crate::{
     Status, cli,
@@ -11,13 +11,14 @@ use crate::{
 
 pub async fn init(cli::Init { sql, role, format, target }: cli::Init) -> Result<Status> {
     let mut config = Config::load(&target)?;
-    let postgres = config.postgres()?;
-    let proposal = propose(&postgres, config.brokers()?.as_deref(), target.table.as_ref()).await?;
+    let proposal = propose(&config.postgres()?, config.brokers()?.as_deref(), target.table.as_ref()).await?;
     if sql {
         if target.servers.config.is_none() {
-            config.file.outbox = File::parse(&proposal.config)?.outbox;
+            let proposed = File::parse(&proposal.config)?;
+            config.file.outbox = proposed.outbox;
+            config.file.postgres.slot = proposed.postgres.slot;
         }
-        let sql = setup_sql(&postgres, &config.outboxes()?, role.as_deref()).await?;
+        let sql = setup_sql(&config.postgres()?, &config.outboxes()?, role.as_deref()).await?;
         format.print(&json!({ "sql": sql }), |_| sql.clone());
         return Ok(Status::Done);
     }

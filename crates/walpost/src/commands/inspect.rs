@@ -5,15 +5,15 @@ use std::{io::Write, ops::ControlFlow};
 use jiff::Timestamp;
 use serde_json::json;
 use tokio_util::sync::CancellationToken;
-use walpost_core::{Record, Result, letter::Cell};
-use walpost_relay::operate;
+use walpost_core::{Record, Result, formats::letter::Cell};
+use walpost_relay::commands;
 use walpost_runtime::{Checklist, Level};
 
 use super::{at_once, interrupted};
 use crate::{
     Status, cli,
     config::Config,
-    output::{bytes, count, list, printable, seconds, table},
+    output::{bytes, count, gap_list, list, printable, seconds, table},
 };
 
 pub async fn check(cli::Report { format, target }: cli::Report, stop: &CancellationToken) -> Result<Status> {
@@ -53,14 +53,14 @@ pub async fn status(cli::Report { format, target }: cli::Report, stop: &Cancella
     Ok(Status::Done)
 }
 
-fn standing(status: &operate::Status) -> String {
+fn standing(status: &commands::Status) -> String {
     let ago = |time: Timestamp| {
         format!("{} ago", seconds(Timestamp::now().duration_since(time).as_secs_f64().max(0.0)))
     };
     let or = |text: Option<String>, otherwise: &str| text.unwrap_or_else(|| otherwise.into());
+    let stored = status.checkpoint.as_ref().map(|state| &state.checkpoint);
     let leader = status.leader.as_ref().map(|leader| {
-        let writer =
-            status.checkpoint.as_ref().map(|stored| format!("{}, ", stored.writer)).unwrap_or_default();
+        let writer = stored.map(|stored| format!("{}, ", stored.writer)).unwrap_or_default();
         let from = leader.address.as_ref().map(|address| format!(" from {address}")).unwrap_or_default();
         format!("{writer}connected{from} as backend {}", leader.pid)
     });
@@ -68,15 +68,13 @@ fn standing(status: &operate::Status) -> String {
         format!("{}, {} of WAL", or(status.lag_seconds.map(seconds), "unknown time"), bytes(behind))
     });
     let headroom = status.wal_headroom_bytes.map(|room| bytes(room.max(0) as u64));
-    let checkpoint = status
-        .checkpoint
-        .as_ref()
+    let checkpoint = stored
         .map(|stored| format!("{}, stored {}", stored.idle, or(status.checkpoint_written_at.map(ago), "")));
-    let sent = status.checkpoint.as_ref().and_then(|stored| stored.sent).filter(|sent| sent.ordinal > 0);
+    let sent = stored.and_then(|stored| stored.sent).filter(|sent| sent.ordinal > 0);
     let rows = [
         ("Relay", format!("{} on slot {}", status.name, status.slot)),
         ("Leader", or(leader, "none")),
-        ("Lag", or(lag, "there is no slot")),
+        ("Lag", or(lag, "this relay has no slot")),
         ("WAL retained", or(status.retained_wal_bytes.map(bytes), "none")),
         ("WAL headroom", or(headroom, "no limit")),
         ("Checkpoint", or(checkpoint, "none")),
@@ -92,9 +90,10 @@ fn standing(status: &operate::Status) -> String {
         ("Dead letters", or(status.dead_letters.map(|letters| letters.to_string()), "unknown")),
     ];
     let backfills =
-        status.checkpoint.iter().flat_map(|stored| &stored.outboxes).filter(|state| state.progress.is_some());
+        status.checkpoint.iter().flat_map(|stored| &stored.outboxes).filter(|state| state.needs_scan());
     let backfills = backfills.map(|state| ("Backfilling", state.name.clone()));
     table(rows.into_iter().chain(backfills).map(|(name, value)| [name.into(), value]))
+        + &gap_list("\nOpen gaps (`walpost verify --repair` sends what is missing):", &status.gaps)
         + &list("\nProblems (`walpost check` says more):", &status.problems)
 }
 

@@ -2,6 +2,7 @@
 
 mod completions;
 mod dead_letters;
+mod gaps;
 mod import;
 mod inbox;
 mod init;
@@ -13,6 +14,7 @@ mod saga;
 use tokio_util::sync::CancellationToken;
 use walpost_core::{Error, ErrorKind, Result, outbox::Backfill};
 use walpost_kafka::{Delivery, Refusals};
+use walpost_relay::Relay;
 use walpost_runtime::{Monitor, Until, interrupted, retrying};
 
 use crate::{
@@ -32,6 +34,7 @@ pub async fn run(command: Command, stop: &CancellationToken) -> Result<Status> {
         Command::Verify(arguments) => repair::verify(arguments, stop).await,
         Command::Replay(arguments) => repair::replay(arguments, stop).await,
         Command::DeadLetters(arguments) => dead_letters::run(arguments, stop).await,
+        Command::Gaps(arguments) => gaps::run(arguments, stop).await,
         Command::Import(arguments) => import::run(arguments, stop).await,
         Command::Inbox(arguments) => inbox::run(arguments, stop).await,
         Command::Saga(arguments) => saga::run(arguments, stop).await,
@@ -60,7 +63,8 @@ async fn relay(arguments: cli::Run, stop: &CancellationToken) -> Result<Status> 
         };
     }
     let until = if arguments.drain { Until::Drained } else { Until::Stopped };
-    let (relay, monitor, address) = (config.relay()?, Monitor::default(), arguments.http.address.as_deref());
+    let relay = Relay { backfill_confirmed: arguments.backfill.is_some(), ..config.relay()? };
+    let (monitor, address) = (Monitor::default(), arguments.http.address.as_deref());
     let work = relay.run(until, address.map(|_| &monitor), stop);
     http::serving(address, config.kafka()?.name.to_string(), &monitor, work).await.map(|()| Status::Done)
 }

@@ -2,15 +2,19 @@
 
 use tokio_util::sync::CancellationToken;
 use walpost_core::{Error, Result};
-use walpost_relay::operate::{Recovery, Teardown};
+use walpost_relay::commands::{Recovery, Teardown};
 
 use super::{interrupted, patiently};
-use crate::{Status, cli, config::Config, output::list};
+use crate::{
+    Status, cli,
+    config::Config,
+    output::{gap_list, list},
+};
 
 pub async fn recover(arguments: cli::Recover, stop: &CancellationToken) -> Result<Status> {
     let relay = Config::load(&arguments.target)?.relay()?;
     let recovery =
-        patiently(stop, async |lessons| relay.recover(arguments.accept_gap, lessons).await).await?;
+        patiently(stop, async |refusals| relay.recover(arguments.accept_gap, refusals).await).await?;
     arguments.format.print(&recovery, recovered);
     Ok(Status::Done)
 }
@@ -25,16 +29,17 @@ fn recovered(recovery: &Recovery) -> String {
         ""
     };
     format!(
-        "{}So {consequence}.\n{}Start the relay{next}.",
+        "{}So {consequence}.\n{}{}Start the relay{next}.",
         list("What happened:", &recovery.findings),
-        list("What walpost did:", &recovery.actions)
+        list("What walpost did:", &recovery.actions),
+        gap_list("What stays on record until it is repaired or dismissed:", &recovery.gaps)
     )
 }
 
 pub async fn teardown(arguments: cli::Teardown, stop: &CancellationToken) -> Result<Status> {
     let relay = Config::load(&arguments.target)?.relay()?;
     if !arguments.yes {
-        let plan = patiently(stop, async |lessons| relay.teardown(false, lessons).await).await?;
+        let plan = patiently(stop, async |refusals| relay.teardown(false, refusals).await).await?;
         if !plan.removes.is_empty() {
             eprint!("{}Remove them? [y/N] ", torn_down(&plan));
             let answer = tokio::task::spawn_blocking(|| std::io::stdin().lines().next()?.ok());
@@ -52,7 +57,7 @@ pub async fn teardown(arguments: cli::Teardown, stop: &CancellationToken) -> Res
     }
     arguments
         .format
-        .print(&patiently(stop, async |lessons| relay.teardown(true, lessons).await).await?, torn_down);
+        .print(&patiently(stop, async |refusals| relay.teardown(true, refusals).await).await?, torn_down);
     Ok(Status::Done)
 }
 

@@ -2,22 +2,22 @@
 
 use tokio_util::sync::CancellationToken;
 use walpost_core::Result;
-use walpost_relay::repair::{Audit, Findings, Selection};
+use walpost_relay::commands::{Audit, Findings, Selection};
 
 use super::interrupted;
 use crate::{
     Status, cli,
     config::Config,
-    output::{count, list},
+    output::{count, gap_list, list},
 };
 
 pub async fn verify(arguments: cli::Verify, stop: &CancellationToken) -> Result<Status> {
     let relay = Config::load(&arguments.target)?.relay()?;
     let audit =
         relay.verify(&arguments.rows.into(), arguments.repair, stop).await?.ok_or_else(interrupted)?;
-    arguments
-        .format
-        .print(&audit, |audit| audit.outboxes.iter().map(findings).collect::<String>() + &conclusion(audit));
+    arguments.format.print(&audit, |audit| {
+        audit.outboxes.iter().map(findings).collect::<String>() + &gaps(audit) + &conclusion(audit)
+    });
     Ok(if audit.passed { Status::Done } else { Status::Finding })
 }
 
@@ -39,6 +39,13 @@ fn findings(found: &Findings) -> String {
     format!("{}: {}\n{}", found.outbox, counts.join(", "), list("For example:", &found.examples))
 }
 
+fn gaps(audit: &Audit) -> String {
+    let closed =
+        "Closed, as Kafka has every retained row. Events whose rows are gone could not be brought back:";
+    let open = "Open. `walpost verify --repair` closes a gap once no row is unknown, and `walpost gaps dismiss ID` at once:";
+    gap_list(closed, &audit.closed_gaps) + &gap_list(open, &audit.open_gaps)
+}
+
 fn conclusion(audit: &Audit) -> String {
     match audit.repaired {
         0 if audit.outboxes.iter().any(|found| found.missing > 0) => {
@@ -56,8 +63,8 @@ pub async fn replay(arguments: cli::Replay, stop: &CancellationToken) -> Result<
     replayed.finished.then_some(Status::Done).ok_or_else(interrupted)
 }
 
-impl From<cli::Rows> for Selection {
-    fn from(cli::Rows { outbox, since, until, time_column, condition }: cli::Rows) -> Self {
+impl From<cli::RowFilter> for Selection {
+    fn from(cli::RowFilter { outbox, since, until, time_column, condition }: cli::RowFilter) -> Self {
         Self { outbox, since, until, time_column, condition }
     }
 }

@@ -105,6 +105,8 @@ impl Config {
         let (for_postgres, for_kafka) = (self.clone(), self.clone());
         Ok(Relay {
             outboxes: self.outboxes()?,
+            allowed_topics: self.file.kafka.allowed_topics.clone(),
+            backfill_confirmed: false,
             postgres: Arc::new(move || for_postgres.postgres()),
             kafka: Arc::new(move || for_kafka.kafka()),
         })

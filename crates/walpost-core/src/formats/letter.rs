@@ -1,0 +1,105 @@
+//! The dead-letter format. A letter holds an event's whole row, so that it can be mapped again,
+//! and is cut into parts, so that no size is too large for the broker.
+//!
+//! Each record's key is the letter's id. Its [`HEADER`] holds a [`Letter`] as JSON, and its value
+//! one part of a [`Body`] as JSON. A record with the [`REDRIVEN`] header closes the letter.
+
+use std::collections::HashSet;
+
+use base64::{Engine, prelude::BASE64_STANDARD};
+use jiff::Timestamp;
+use serde::{Deserialize, Serialize};
+
+use crate::{
+    Commit,
+    mapping::Mapper,
+    row::{Column, OwnedRow, Row},
+};
+
+pub const HEADER: &str = "walpost.letter";
+pub const REDRIVEN: &str = "walpost.redriven";
+pub const VERSION: u32 = 1;
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Letter {
+    pub version: u32,
+    /// The same for each copy of the letter: the event's position, or a hash of a scanned row.
+    pub id: String,
+    /// The outbox's name when the letter was written.
+    pub outbox: String,
+    /// The outbox's id, unless that is its name.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub outbox_id: Option<String>,
+    /// The row's [`fingerprint`](crate::mapping::Mapper::fingerprint), which keeps it from clean-up.
+    pub row: String,
+    /// Names the event for people, such as `id=7`.
+    pub event: String,
+    pub reason: String,
+    pub set_aside_at: Timestamp,
+    pub commit: Option<Commit>,
+    pub bytes: usize,
+    /// Counts from 0.
+    pub part: usize,
+    pub parts: usize,
+}
+
+impl Letter {
+    pub fn outbox_id(&self) -> &str {
+        self.outbox_id.as_deref().unwrap_or(&self.outbox)
+    }
+}
+
+/// The rows whose events are open dead letters. The relay has passed them, but they are not delivered.
+#[derive(Debug, Default)]
+pub struct SetAside(HashSet<(String, String)>);
+
+impl SetAside {
+    pub fn new<'a>(open: impl Iterator<Item = &'a Letter>) -> Self {
+        Self(open.map(|letter| (letter.outbox_id().to_owned(), letter.row.clone())).collect())
+    }
+
+    pub fn holds(&self, outbox_id: &str, mapper: &Mapper, row: &Row) -> bool {
+        !self.0.is_empty() && self.0.contains(&(outbox_id.to_owned(), mapper.fingerprint(row)))
+    }
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Body {
+    pub columns: Vec<Column>,
+    pub cells: Vec<Option<Cell>>,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+#[serde(untagged)]
+pub enum Cell {
+    Text(String),
+    Binary { base64: String },
+}
+
+impl From<&[u8]> for Cell {
+    fn from(bytes: &[u8]) -> Self {
+        match str::from_utf8(bytes) {
+            Ok(text) => Self::Text(text.to_owned()),
+            Err(_) => Self::Binary { base64: BASE64_STANDARD.encode(bytes) },
+        }
+    }
+}
+
+impl Body {
+    pub fn new(columns: &[Column], row: &Row) -> Self {
+        Self {
+            columns: columns.to_vec(),
+            cells: (0..columns.len()).map(|at| row.cell(at).map(Cell::from)).collect(),
+        }
+    }
+
+    /// `None` if a cell is damaged.
+    pub fn row(&self) -> Option<OwnedRow> {
+        let bytes = |cell: &Option<Cell>| match cell {
+            None => Some(None),
+            Some(Cell::Text(text)) => Some(Some(text.as_bytes().to_vec())),
+            Some(Cell::Binary { base64 }) => BASE64_STANDARD.decode(base64).ok().map(Some),
+        };
+        self.cells.iter().map(bytes).collect()
+    }
+}

@@ -1,0 +1,128 @@
+//! Turns accepted alarms into gaps, and the state into one from which the relay can go on.
+
+use super::{
+    alarm::{Alarm, Fault},
+    conditions::passed_over_of,
+    identity::remember_catalog,
+    observed::Observed,
+};
+use crate::{
+    Commit, Lsn, Moment, Position,
+    formats::state::{Foreign, Gap, Phase, State},
+    outbox::Source,
+};
+
+/// The server once all is mended.
+pub struct Mended<'a> {
+    pub seen: &'a Observed,
+    /// Where the slot stands.
+    pub start: Lsn,
+    /// The slot is the one that was there before.
+    pub slot_kept: bool,
+    /// The stream is whole for every transaction that this does not show.
+    pub until: Moment,
+}
+
+/// `state` is aligned. Returns the new gaps, which the state has too.
+pub fn accept(state: &mut State, alarms: &[Alarm], mended: &Mended) -> Vec<Gap> {
+    let known = state.gaps.len();
+    for at in 0..state.outboxes.len() {
+        let causes: Vec<_> = alarms.iter().filter(|alarm| touches(alarm, state, mended.seen, at)).collect();
+        if !causes.is_empty() {
+            record_gap(state, at, &causes, mended);
+        }
+    }
+    rebase(state, alarms, mended);
+    state.gaps[known..].to_vec()
+}
+
+/// Whether the alarm means that events of outbox number `at` may be missing.
+fn touches(alarm: &Alarm, state: &State, seen: &Observed, at: usize) -> bool {
+    let outbox = &state.outboxes[at];
+    let source = seen.sources.get(at).map(|(source, _)| source);
+    let is_owed = source.is_some() || !outbox.has_left();
+    match alarm {
+        Alarm::Outbox { at: faulty, .. } => *faulty == at,
+        Alarm::PublicationAltered { .. } | Alarm::InsertsUnpublished { .. } => {
+            is_owed && !matches!(source, Some(Source::Messages(_)))
+        }
+        _ => is_owed && alarm.leaves_gap(),
+    }
+}
+
+fn record_gap(state: &mut State, at: usize, causes: &[&Alarm], mended: &Mended) {
+    let has = |wanted: &[Fault]| {
+        causes.iter().any(|alarm| matches!(alarm, Alarm::Outbox { fault, .. } if wanted.contains(fault)))
+    };
+    let leaves = has(&[Fault::LeftOut]);
+    // The rest of such a backfill is never sent.
+    let abandons_backfill = state.outboxes[at].needs_scan() && has(&[Fault::LeftOut, Fault::Replaced]);
+    let unbounded = abandons_backfill || causes.iter().any(|alarm| alarm.voids_positions());
+    let mut from = state.whole_of(&state.outboxes[at]).filter(|_| !unbounded).cloned();
+    if has(&[Fault::PassedOver, Fault::Replaced]) {
+        for foreign in passed_over_of(state, mended.seen, at) {
+            let first = state.passed_over[&foreign].clone();
+            from = from.zip(first).map(|(a, b)| if a.lsn <= b.lsn { a } else { b });
+            if foreign != Foreign::OtherPrefixes {
+                state.passed_over.remove(&foreign);
+            }
+        }
+    }
+
+    let outbox = &mut state.outboxes[at];
+    state.checkpoint.last_gap += 1;
+    state.gaps.push(Gap {
+        id: state.checkpoint.last_gap,
+        outbox: outbox.name.clone(),
+        outbox_id: outbox.id.clone(),
+        cause: causes.iter().map(ToString::to_string).collect::<Vec<_>>().join("; "),
+        accepted_at: mended.until.time,
+        from: from.clone(),
+        until: mended.until.clone(),
+    });
+    outbox.damage = None;
+    outbox.forget_uncleaned();
+    if leaves {
+        outbox.held = None;
+        outbox.phase = Phase::Left { since: Some(mended.until.clone()) };
+    } else if abandons_backfill || outbox.has_left() {
+        outbox.phase = Phase::Streaming;
+    }
+}
+
+/// Makes the state one of this server, with the stream starting where the slot stands.
+pub fn rebase(state: &mut State, alarms: &[Alarm], Mended { seen, start, slot_kept, .. }: &Mended) {
+    let checkpoint = &mut state.checkpoint;
+    let void = alarms.iter().any(Alarm::voids_positions);
+    if void || !slot_kept {
+        checkpoint.sent = match alarms[0] {
+            // All that lies before the fork was sent.
+            Alarm::Forked { fork: Some(fork), .. } if *slot_kept => Some(Commit::before(fork)),
+            _ => None,
+        };
+        checkpoint.idle = *start;
+        checkpoint.undecodable_until = None;
+    }
+    if void {
+        checkpoint.whole = None;
+    }
+    checkpoint.idle = checkpoint.idle.max(*start);
+    checkpoint.history = seen.history.clone();
+    checkpoint.server = seen.server.clone();
+    checkpoint.starting = false;
+
+    let sent = checkpoint.sent.as_ref().map(Commit::position).unwrap_or_default();
+    for (at, outbox) in state.outboxes.iter_mut().enumerate() {
+        if void || !slot_kept {
+            outbox.begins = Some(Position::default());
+            outbox.held.take_if(|held| sent < held.after || !slot_kept);
+        }
+        if let Some(held) = &mut outbox.held {
+            held.after = held.after.max(Position::before(*start));
+        }
+        if at < seen.sources.len() {
+            outbox.begins.get_or_insert(sent);
+        }
+    }
+    remember_catalog(state, seen);
+}

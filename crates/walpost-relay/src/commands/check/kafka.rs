@@ -1,0 +1,132 @@
+//! The checks of the cluster, its transactions, and each topic that the relay would write.
+
+use std::collections::BTreeMap;
+
+use walpost_core::{Error, Result, outbox::OnBadEvent};
+use walpost_kafka::{Cluster, NewTopics, Refusals, Sink, TopicRules, inspect::Description, receipts};
+use walpost_runtime::Checklist;
+
+use crate::Relay;
+
+/// The topics that sample rows go to, each with the largest of their records.
+pub type Samples = BTreeMap<String, usize>;
+
+pub async fn check(
+    relay: &Relay,
+    cluster: Result<Cluster>,
+    samples: &Samples,
+    list: &mut Checklist,
+) -> Option<Cluster> {
+    let cluster = list.require("kafka", cluster)?;
+    let kafka = cluster.kafka.clone();
+    list.ok("kafka", format!("connected to Kafka at {}", kafka.brokers));
+    // Under an id of its own, so that it fences no relay.
+    let opened = Sink::beside(&cluster, "check", &mut Refusals::default()).await.map(drop).map_err(|error| match error.help {
+        Some(_) => error,
+        None => error.help("on fewer than three brokers, lower transaction.state.log.replication.factor and transaction.state.log.min.isr"),
+    });
+    list.require("transactions", opened)
+        .into_iter()
+        .for_each(|()| list.ok("transactions", "the cluster grants a transactional id"));
+
+    let (checkpoint, letters) = (kafka.name.checkpoint_topic(), kafka.name.dead_letter_topic());
+    let sets_aside = relay.outboxes.iter().any(|outbox| outbox.on_bad_event == OnBadEvent::DeadLetter);
+    let own = [Some(&checkpoint), sets_aside.then_some(&letters)];
+    for topic in own.into_iter().flatten() {
+        let outcome = check_topic(&cluster, topic, Some(&NewTopics::default()), list).await;
+        let lasting = |rules: &TopicRules| !rules.expires && (*topic == checkpoint || !rules.compacted);
+        if list.require("topic", outcome).flatten().is_some_and(|rules| !lasting(&rules)) {
+            let remedy = if *topic == checkpoint {
+                "set its cleanup.policy to compact"
+            } else {
+                "set its cleanup.policy to delete and its retention.ms to -1"
+            };
+            list.warn(
+                "topic",
+                Error::config(format!("topic {topic} can drop records that walpost needs")).help(remedy),
+            );
+        }
+    }
+    if let Some(age) = relay.longest_delete_after() {
+        let topic = kafka.name.receipt_topic();
+        let rules = check_topic(&cluster, &topic, Some(&NewTopics::default()), list).await;
+        if let Some(rules) = list.require("topic", rules).flatten() {
+            list.require("topic", receipts::require_lasting(&topic, &rules, age));
+        }
+    }
+    for (topic, &largest) in samples {
+        let outcome = check_topic(&cluster, topic, kafka.config.create_topics.as_ref(), list).await;
+        let Some(rules) = list.require("topic", outcome).flatten() else { continue };
+        if rules.compacted {
+            list.warn(
+                "topic",
+                Error::config(format!("topic {topic} is compacted, so it keeps only each key's last event"))
+                    .help("unless that is meant, set its cleanup.policy to delete"),
+            );
+        }
+        if let Some(limit) = rules.max_bytes.filter(|limit| largest > *limit && !kafka.compresses()) {
+            let error = Error::config(format!(
+                "a row for topic {topic} makes a record of {largest} bytes, and the topic takes {limit}"
+            ));
+            list.require::<()>(
+                "topic",
+                Err(error.help("raise its max.message.bytes, or set on_bad_event = \"dead-letter\"")),
+            );
+        }
+    }
+    Some(cluster)
+}
+
+/// `creation` is how walpost would create the topic, if it would.
+async fn check_topic(
+    cluster: &Cluster,
+    topic: &str,
+    creation: Option<&NewTopics>,
+    list: &mut Checklist,
+) -> Result<Option<TopicRules>> {
+    let Some(partitions) = cluster.partitions(topic).await? else {
+        match creation {
+            Some(settings) => cluster
+                .rehearse_creation(topic, settings)
+                .await
+                .map(|()| list.ok("topic", format!("topic {topic} can be created")))?,
+            None => list.warn(
+                "topic",
+                Error::config(format!(
+                    "topic {topic} does not exist, so its events wait unless the broker creates it"
+                ))
+                .help("create it, or set create_topics under [kafka]"),
+            ),
+        }
+        return Ok(None);
+    };
+    let Description { replicas, may_write } = cluster.describe(topic).await?;
+    if may_write == Some(false) {
+        return Err(Error::config(format!("Kafka denies writing to topic {topic}"))
+            .help("grant Write on it; docs/security.md lists the ACLs"));
+    }
+    list.ok("topic", format!("topic {topic} has {partitions} partition(s), and may be written"));
+    let rules = cluster.rules(topic).await?;
+    let at_risk = |why: String| Error::config(format!("topic {topic} can lose acknowledged events: {why}"));
+    match rules {
+        _ if replicas < 2 => list.warn(
+            "topic",
+            at_risk("its replication factor is 1".into())
+                .help("give it 3 replicas, and min.insync.replicas=2"),
+        ),
+        Some(TopicRules { min_insync_replicas: Some(1), .. }) => list
+            .warn("topic", at_risk("min.insync.replicas is 1".into()).help("set it to 2, with 3 replicas")),
+        Some(TopicRules { unclean_election: true, .. }) => list.warn(
+            "topic",
+            at_risk("it allows unclean leader election".into())
+                .help("set unclean.leader.election.enable=false"),
+        ),
+        None => list.warn(
+            "topic",
+            Error::config(format!("the settings of topic {topic} cannot be read"))
+                .help("grant DescribeConfigs on it"),
+        ),
+        Some(_) => {}
+    }
+    Ok(rules)
+}

@@ -1,0 +1,102 @@
+//! Drives the engine: it tells it what the servers do, and does what it says. It decides nothing.
+//!
+//! The looks, the backfill, the clean-up and the sweep run beside the loop on the same thread, and talk
+//! to it through channels.
+
+mod event_loop;
+mod looks;
+mod timing;
+
+use std::time::Instant;
+
+use event_loop::{Channels, EventLoop};
+use looks::Looks;
+use tokio::sync::{Notify, mpsc, watch};
+use tokio_util::sync::CancellationToken;
+use walpost_core::{
+    Result,
+    engine::{End, Engine, Setup},
+    formats::{
+        letter::{Letter, SetAside},
+        mark::Mark,
+    },
+};
+use walpost_kafka::{Delivery, letters};
+use walpost_postgres::{catalog, slot};
+use walpost_runtime::Until;
+
+use crate::{
+    Relay, backfill,
+    cleanup::{Cleaner, sweep},
+    metrics::Metrics,
+    pipeline::{Pipeline, Publisher},
+    servers::Servers,
+    startup::Session,
+};
+
+/// What is asked of a relay's sessions.
+pub struct Task<'a> {
+    pub until: Until,
+    pub stop: &'a CancellationToken,
+    /// Set aside the first event that cannot be sent, and end there.
+    pub skips: bool,
+    pub metrics: &'a Metrics,
+}
+
+/// Returns how the session has ended in good order, and the event that it has set aside on request.
+pub async fn run(relay: &Relay, session: Session<'_>, task: &Task<'_>) -> Result<(End, Option<Letter>)> {
+    let Session { mut leader, servers, sink, state, writer, outboxes, snapshot } = session;
+    let Servers { primary, mut connection, mut observer, cluster } = servers;
+    let mut setup = Setup {
+        exactly_once: cluster.kafka.config.delivery == Delivery::ExactlyOnce,
+        drain_to: None,
+        set_aside: SetAside::default(),
+    };
+    if outboxes.iter().any(|outbox| outbox.config.cleans_at_once()) {
+        setup.set_aside = leader.holding(letters::set_aside(&cluster)).await?;
+    }
+    if task.until == Until::Drained {
+        setup.drain_to = Some(catalog::horizon(&mut connection).await?);
+    }
+    let (walsender, stream) = (leader.pid(), leader.stream().await?);
+    // Only now that the slot is ours can no one else move it.
+    let seen = observer.observe(&mut connection).await?;
+
+    let to_scan = state.outboxes.iter().enumerate().filter(|(_, outbox)| outbox.needs_scan());
+    let to_scan = to_scan.map(|(at, outbox)| (at, outbox.phase.clone())).collect();
+    let receipts = state.outboxes.iter().map(|outbox| outbox.swept).collect();
+    let (mark_sender, marks) = watch::channel(Mark::new(&cluster.kafka.name, &state, seen.database_oid));
+    let (look_requests, requests) = mpsc::unbounded_channel();
+    let (look_sender, looks) = mpsc::unbounded_channel();
+    let (scan_sender, scanned) = mpsc::channel(2);
+    let (to_clean, stored) = mpsc::unbounded_channel();
+    let (cleaned_sender, cleaned) = mpsc::unbounded_channel();
+    let (swept_sender, swept) = mpsc::unbounded_channel();
+    let scan = Notify::new();
+    let channels =
+        Channels { look_requests, looks, marks: mark_sender, scan: &scan, scanned, to_clean, cleaned, swept };
+
+    let mut publisher = Publisher::new(sink, Pipeline::new(relay));
+    publisher.skip_next = task.skips;
+    let engine = Engine::new(state, writer, setup, seen, Instant::now())?;
+    let event_loop = EventLoop::new(engine, stream, publisher, &outboxes, channels, task);
+    let looks = Looks { walsender, requests, marks, looks: look_sender }.run(&mut connection, &mut observer);
+    let mut looks = std::pin::pin!(looks);
+    let ended = tokio::select! {
+        biased;
+        Err(error) = &mut looks => return Err(error),
+        Err(error) = Cleaner::new(&primary, &outboxes).run(stored, cleaned_sender) => return Err(error),
+        Err(error) = sweep::run(Cleaner::new(&primary, &outboxes), &cluster, receipts, swept_sender) => return Err(error),
+        ended = event_loop.run(backfill::run(&primary, &outboxes, to_scan, snapshot, &scan, scan_sender)) => ended?,
+    };
+    // The lock is still ours while the last mark is written.
+    looks.await?;
+    match &ended.end {
+        End::Advance => {
+            slot::advance(&mut primary.connect().await?, &primary.postgres.slot, ended.confirmed).await?
+        }
+        End::Failed(_) => drop(ended.stream.close().await),
+        _ => ended.stream.close().await?,
+    }
+    Ok((ended.end, ended.skipped))
+}
