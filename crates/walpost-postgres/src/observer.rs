@@ -185,9 +185,9 @@ fn tables_sql(primary: &Primary) -> String {
     format!(
         "SELECT json_build_object(
             'name', {name}, 'kind', c.relkind,
-            'parent', (SELECT {parent} FROM pg_inherits WHERE inhrelid = c.oid AND c.relispartition),
+            'parent', (SELECT inhparent::regclass::text FROM pg_inherits WHERE inhrelid = c.oid AND c.relispartition),
             'children', ARRAY(SELECT json_build_array(inhrelid::int8, {child}) FROM pg_inherits WHERE inhparent = c.oid AND c.relkind = 'r'),
-            'unlogged', ARRAY(SELECT {member} FROM unnest(tree) AS member
+            'unlogged', ARRAY(SELECT member::regclass::text FROM unnest(tree) AS member
                 WHERE (SELECT relpersistence <> 'p' OR relkind = 'f' FROM pg_class WHERE oid = member)),
             'membership', json_build_object(
                 'table', c.oid::int8,
@@ -213,8 +213,6 @@ fn tables_sql(primary: &Primary) -> String {
             OFFSET 0) AS found,
         LATERAL (SELECT c.relkind = 'p' OR own_entry IS NULL AS may_be_unlogged) AS derived",
         name = name_of("c.oid"),
-        parent = name_of("inhparent"),
         child = name_of("inhrelid"),
-        member = name_of("member"),
     )
 }

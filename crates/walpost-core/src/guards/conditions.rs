@@ -132,7 +132,7 @@ pub fn table_refusal(table: &ObservedTable, seen: &Observed) -> Option<Error> {
     } else {
         let first = table.unlogged.first()?;
         let statements: Vec<_> =
-            table.unlogged.iter().map(|name| format!("ALTER TABLE {} SET LOGGED;", name.sql())).collect();
+            table.unlogged.iter().map(|name| format!("ALTER TABLE {name} SET LOGGED;")).collect();
         (
             format!("{first} is unlogged, so its rows never reach the WAL"),
             format!("run: {}", statements.join(" ")),

@@ -52,12 +52,12 @@ pub struct ObservedTable {
     /// As `relkind`.
     pub kind: char,
     pub membership: Membership,
-    /// The table that it is a partition of.
-    pub parent: Option<TableName>,
+    /// The table that it is a partition of, as SQL.
+    pub parent: Option<String>,
     /// The tables that inherit from it, unless it is partitioned.
     pub children: Vec<(u32, TableName)>,
-    /// The table or its partitions that write no WAL.
-    pub unlogged: Vec<TableName>,
+    /// The table or its partitions that write no WAL, as SQL.
+    pub unlogged: Vec<String>,
 }
 
 impl Observed {
