@@ -165,9 +165,9 @@ impl Engine {
         &self.state
     }
 
-    /// Whether the events of some outbox are sent as they come.
-    pub fn is_streaming(&self) -> bool {
-        self.backfills.holding() < self.seen.sources.len() && !self.stage.is_ending()
+    /// How many outboxes have their events sent as they come.
+    pub fn streaming(&self) -> usize {
+        if self.stage.is_ending() { 0 } else { self.seen.sources.len() - self.backfills.holding() }
     }
 
     /// Whether it takes no more events or rows.

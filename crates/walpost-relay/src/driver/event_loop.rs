@@ -1,6 +1,6 @@
 //! The loop between the engine and the stream, the scans and the sink.
 
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use tokio::{
     sync::{Notify, mpsc, watch},
@@ -27,6 +27,9 @@ use crate::{
     outbox::BoundOutbox,
     pipeline::{Fate, Publisher},
 };
+
+/// People wait for the line that says that a relay is at work, so it lets a backfill this short go first.
+const SHORT_BACKFILL: Duration = Duration::from_secs(2);
 
 /// The loop's ends of the channels to what runs beside it.
 pub struct Channels<'a> {
@@ -67,7 +70,8 @@ pub struct EventLoop<'a, 'k> {
     confirmed: Confirmable,
     /// The events that each outbox's backfill has sent.
     backfilled: Vec<u64>,
-    has_announced: bool,
+    /// When the session began, until the log has said that it relays.
+    unannounced: Option<Instant>,
     end: Option<End>,
 }
 
@@ -94,7 +98,7 @@ impl<'a, 'k> EventLoop<'a, 'k> {
             timing: Timing::default(),
             confirmed: Confirmable::default(),
             backfilled: vec![0; outboxes.len()],
-            has_announced: false,
+            unannounced: Some(Instant::now()),
             end: None,
         }
     }
@@ -193,8 +197,11 @@ impl<'a, 'k> EventLoop<'a, 'k> {
             self.timing.delivered(self.task.metrics);
         }
         self.task.metrics.cleanup_backlog.set(self.engine.cleanup_backlog() as i64);
-        if !self.has_announced && self.engine.is_streaming() {
-            self.has_announced = true;
+        let streaming = self.engine.streaming();
+        let is_relaying = |start: &mut Instant| {
+            streaming == self.outboxes.len() || streaming > 0 && start.elapsed() > SHORT_BACKFILL
+        };
+        if self.unannounced.take_if(is_relaying).is_some() {
             info!(
                 "relaying from slot {} at {}",
                 self.engine.state().checkpoint.history.slot,
