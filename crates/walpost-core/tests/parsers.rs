@@ -142,9 +142,9 @@ fn a_receipt_holds_each_rows_hash_and_is_refused_without_it() {
     assert_eq!(Receipt::decode(stored.replace(":2,", ":3,").as_bytes()), None);
 }
 
-        as_value(CHECKPOINT_V1.as_bytes())
-    );
-
+#[test]
+fn the_receipts_and_dead_letters_of_version_1_are_read_whole() {
+    let as_value = |bytes: &[u8]| serde_json::from_slice::<serde_json::Value>(bytes).unwrap();
     let receipt: Receipt = serde_json::from_str(RECEIPT_V1).unwrap();
     assert_eq!(serde_json::to_value(receipt).unwrap(), as_value(RECEIPT_V1.as_bytes()));
 
