@@ -259,7 +259,11 @@ impl Drill {
     pub fn set_unlogged(&mut self, id: Id, undo: bool) -> Verdict<bool> {
         let followed = self.is_followed(id)?;
         // PostgreSQL refuses it for a table that a publication lists.
-        let possible = self.setup.partitioned || self.publication_has("puballtables");
+        let table = &self.outboxes[&id].table;
+        let listed =
+            format!("SELECT count(*) > 0 FROM pg_publication_rel WHERE prrelid = to_regclass('{table}')");
+        let possible =
+            self.setup.partitioned || self.publication_has("puballtables") && !self.db.holds(&listed);
         let unseen = &mut self.outbox(id).unseen;
         if !followed || !possible || unseen.columns || unseen.replaced {
             return Ok(false);
