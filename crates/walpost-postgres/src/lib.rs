@@ -9,6 +9,7 @@ mod connection;
 mod leader;
 pub mod marks;
 mod observer;
+mod primary;
 pub mod publication;
 pub mod roles;
 pub mod scan;
@@ -17,6 +18,7 @@ pub mod stream;
 pub mod table;
 
 pub use config::{Postgres, PostgresConfig};
-pub use connection::{Connection, Primary, literal};
+pub use connection::{Connection, literal};
 pub use leader::{Candidate, Leader, Lineage, LockHolder};
 pub use observer::Observer;
+pub use primary::Primary;

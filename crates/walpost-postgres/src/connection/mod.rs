@@ -4,19 +4,19 @@
 mod conninfo;
 pub(crate) mod errors;
 mod login;
-mod primary;
+mod open;
 mod socket;
 mod transport;
 
 use std::{future::poll_fn, io, pin::pin, task::Poll, time::Duration};
 
 use bytes::{Buf, Bytes, BytesMut};
-pub(crate) use conninfo::ConnInfo;
+pub(crate) use conninfo::{ConnInfo, Host};
 use errors::{from_server, lost};
+pub(crate) use open::open;
 use pgwire_replication::protocol::framing::write_query;
 pub use postgres_protocol::escape::escape_literal as literal;
 use postgres_protocol::{IsNull, message::frontend};
-pub use primary::Primary;
 use serde::de::DeserializeOwned;
 use tokio::{
     io::{AsyncReadExt, AsyncWriteExt},

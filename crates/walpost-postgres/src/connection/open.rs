@@ -1,16 +1,15 @@
-//! Finds the primary among the URL's hosts, and opens connections to it.
+//! Opens a connection to one host, with the settings that walpost needs, and only if it is a primary.
 
 use serde::Deserialize;
 use tokio::time::timeout;
-use walpost_core::{Error, ErrorKind, Result, formats::checkpoint::Server};
+use walpost_core::{Error, Result, formats::checkpoint::Server};
 
 use super::{
     Connection,
-    conninfo::{Host, SslMode},
+    conninfo::{ConnInfo, Host, SslMode},
     errors::at_login,
     socket,
 };
-use crate::{Postgres, roles::Role};
 
 /// Makes the bytes of a value, and walpost's patience, independent of the server's, the database's
 /// and the role's settings. A SQL_ASCII database holds unchecked bytes, which pass as they are.
@@ -38,80 +37,7 @@ struct Greeting {
     server: Server,
 }
 
-/// One running primary. All of a session's connections go to it.
-#[derive(Clone, Debug)]
-pub struct Primary {
-    pub postgres: Postgres,
-    pub server: Server,
-    host: Host,
-}
-
-impl Primary {
-    /// Returns the first host that takes writes, and a connection to it.
-    pub async fn find(postgres: &Postgres) -> Result<(Self, Connection)> {
-        let mut failures = Vec::new();
-        for host in &postgres.info.hosts {
-            match open(postgres, host, false).await {
-                Ok((connection, server)) => {
-                    return Ok((Self { postgres: postgres.clone(), server, host: host.clone() }, connection));
-                }
-                Err(error) => failures.push(error),
-            }
-        }
-        // While one host may still come up, another's refusal is no reason to give up.
-        let mut error = failures.remove(failures.iter().position(Error::is_transient).unwrap_or(0));
-        error.details.extend(failures.into_iter().map(|other| other.message));
-        Err(error)
-    }
-
-    pub async fn connect(&self) -> Result<Connection> {
-        self.open(false).await.map_err(|mut error| {
-            // It has let us in before, so the password may have been rotated since it was read.
-            if is_refused_login(&error) {
-                error.kind = ErrorKind::Transient;
-            }
-            error
-        })
-    }
-
-    /// A connection that takes replication commands as well as SQL.
-    pub async fn connect_for_replication(&self) -> Result<Connection> {
-        match self.open(true).await {
-            Err(denied) if denied.is("42501") => Err(denied.help(
-                Role::find(&mut self.connect().await?, self.postgres.user()).await?.replication_grant(),
-            )),
-            Err(refused) if is_refused_login(&refused) => self.connect().await.and(Err(refused)),
-            outcome => outcome,
-        }
-    }
-
-    /// With one host there is nowhere else to go, and a role may be read-only by design.
-    pub(crate) fn must_be_writable(&self) -> bool {
-        self.postgres.info.hosts.len() > 1
-    }
-
-    pub fn application_name(&self) -> &str {
-        &self.postgres.info.application_name
-    }
-
-    async fn open(&self, replication: bool) -> Result<Connection> {
-        let (connection, server) = open(&self.postgres, &self.host, replication).await?;
-        if server != self.server {
-            return Err(Error::transient(format!(
-                "{} has restarted, or leads to more than one server",
-                self.host
-            )));
-        }
-        Ok(connection)
-    }
-}
-
-fn is_refused_login(error: &Error) -> bool {
-    error.is("28P01") || error.is("28000")
-}
-
-async fn open(postgres: &Postgres, host: &Host, replication: bool) -> Result<(Connection, Server)> {
-    let info = &postgres.info;
+pub(crate) async fn open(info: &ConnInfo, host: &Host, replication: bool) -> Result<(Connection, Server)> {
     let attempt = async |try_tls| {
         let socket = socket::open(host, &info.tls, try_tls).await?;
         let mut connection = Connection::new(socket.io);
