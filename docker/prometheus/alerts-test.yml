@@ -22,3 +22,16 @@ tests:
           - {labels: '{alertname="WalpostLagging"}', value: 1}
           - {labels: '{alertname="WalpostNoLeader"}', value: 1}
           - {labels: '{alertname="WalpostSlotNearlyLost"}', value: 1}
+  # Both copies report the same gap. It is one alert, which ends when the gap is closed.
+  - interval: 1m
+    input_series:
+      - {series: 'up{job="walpost", instance="a"}', values: 1x30}
+      - {series: 'walpost_open_gaps{job="walpost", instance="a"}', values: 0x9 1x9 0x10}
+      - {series: 'walpost_open_gaps{job="walpost", instance="b"}', values: 0x9 1x9 0x10}
+    promql_expr_test:
+      - {expr: ALERTS, eval_time: 5m, exp_samples: []}
+      - expr: count by (alertname) (ALERTS{alertstate="firing"})
+        eval_time: 15m
+        exp_samples:
+          - {labels: '{alertname="WalpostOpenGap"}', value: 1}
+      - {expr: ALERTS, eval_time: 25m, exp_samples: []}

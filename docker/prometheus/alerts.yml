@@ -19,6 +19,11 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: "{{ $labels.instance }} has stopped to protect data, and a person must act."
+      - alert: WalpostOpenGap
+        expr: max by (job) (walpost_open_gaps) > 0
+        labels: {severity: warning}
+        annotations:
+          summary: "Events of {{ $labels.job }} may be missing from Kafka, in a gap that is neither repaired nor dismissed."
       - alert: WalpostStalled
         expr: walpost_healthy == 0 unless on (job, instance) walpost_role{role="halted"} == 1
         for: 2m
