@@ -121,7 +121,7 @@ impl Engine {
     /// `state` is what `writer` has stored. `seen` is a look from after the stream began, when no one
     /// else could move the slot.
     pub fn new(
-        state: State,
+        mut state: State,
         writer: StateWriter,
         setup: Setup,
         seen: Observed,
@@ -131,10 +131,13 @@ impl Engine {
         if findings.alarms.first().is_some_and(Alarm::is_about_slot) {
             return Err(Alarm::halt(&findings.alarms, &seen));
         }
-        let checkpoint = &state.checkpoint;
+        let start = seen.confirmed().unwrap_or_default();
+        let checkpoint = &mut state.checkpoint;
+        // `idle` goes back only where the LSNs past it have lost their meaning, as after a restore.
+        checkpoint.resumed_from = checkpoint.resumed_from.min(checkpoint.idle).max(start);
         let sent = checkpoint.sent.as_ref().map(Commit::position).unwrap_or_default();
         let mut engine = Self {
-            reading: Reading::new(seen.confirmed().unwrap_or_default(), checkpoint.sent),
+            reading: Reading::new(start, checkpoint.sent),
             resumed_at: sent.max(Position::before(checkpoint.idle)),
             pacing: Pacing::new(setup.exactly_once, now),
             backfills: Backfills::new(&state),

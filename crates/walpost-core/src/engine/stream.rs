@@ -88,6 +88,9 @@ impl Engine {
             return Duty::Nothing;
         }
         if position <= self.state.position_of(outbox) {
+            if position.commit_lsn < self.state.checkpoint.resumed_from {
+                return Duty::Nothing;
+            }
             return self.clean_if_delivered(*at, mapper, row);
         }
         if !self.backfills.holds(*at) {

@@ -17,6 +17,9 @@ pub struct Checkpoint {
     pub sent: Option<Commit>,
     /// How far the stream was read. The slot is never confirmed past it.
     pub idle: Lsn,
+    /// The furthest that the slot has stood at a session's start. A crash can rewind the slot, and an
+    /// event that then comes again from below here is cleaned up already, or was never sent.
+    pub resumed_from: Lsn,
     /// The last moment whose transactions were all delivered, which is where a gap would begin.
     pub whole: Option<Moment>,
     /// All that was committed before this time is in Kafka. It is for people, and decides nothing.
@@ -85,6 +88,7 @@ impl Checkpoint {
             starting: false,
             sent: None,
             idle: Lsn::default(),
+            resumed_from: Lsn::default(),
             whole: None,
             delivered_until: None,
             writer: String::new(),
