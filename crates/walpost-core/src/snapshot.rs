@@ -44,6 +44,10 @@ impl Snapshot {
         self.in_progress.first().copied().unwrap_or(self.xmax)
     }
 
+    pub fn xmax(&self) -> u64 {
+        self.xmax
+    }
+
     pub fn shows(&self, xid: u64) -> bool {
         xid < self.xmax && !self.in_progress.contains(&xid)
     }

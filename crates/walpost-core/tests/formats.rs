@@ -97,6 +97,7 @@ fn each_field_of_the_released_checkpoint_arrives() {
         },
         undecodable_until: Some(Lsn(0x16_B310_0000)),
         former_slot: None,
+        former_name: None,
         last_gap: 0,
     };
     let publication = Publication {
@@ -133,6 +134,7 @@ fn each_field_of_the_released_checkpoint_arrives() {
         publication: Some(publication),
         outboxes: vec![outbox],
         passed_over: BTreeMap::new(),
+        lacks_passed_over: true,
         gaps: Vec::new(),
     };
     assert_eq!(state_of(&[record(CHECKPOINT_KEY, VERSION_1)]), expected);

@@ -50,6 +50,7 @@ impl Holder {
     }
 }
 
+/// Any role can make a large object, so only those count whose owner could move the slot anyway.
 async fn holders(connection: &mut Connection) -> Result<Vec<Holder>> {
     let sql = format!(
         "SELECT to_json(ARRAY(
@@ -57,10 +58,12 @@ async fn holders(connection: &mut Connection) -> Result<Vec<Holder>> {
                 'comment', coalesce(obj_description(oid, 'pg_publication'), ''))
             FROM pg_publication
             UNION ALL
-            SELECT json_build_object('oid', objoid::int8, 'comment', description,
-                'owned', (SELECT pg_has_role(lomowner, 'USAGE') FROM pg_largeobject_metadata WHERE oid = objoid) IS TRUE)
+            SELECT json_build_object('oid', objoid::int8, 'comment', description, 'owned', pg_has_role(lomowner, 'USAGE'))
             FROM pg_description
-            WHERE objoid >= 16384 AND classoid = 'pg_largeobject'::regclass AND starts_with(description, {})))",
+            JOIN pg_largeobject_metadata object ON object.oid = objoid
+            JOIN pg_roles owner ON owner.oid = lomowner
+            WHERE objoid >= 16384 AND classoid = 'pg_largeobject'::regclass AND starts_with(description, {})
+                AND (rolsuper OR rolreplication OR pg_has_role(lomowner, to_regrole('rds_replication'), 'MEMBER'))))",
         literal(LEAD)
     );
     connection.json(&sql).await

@@ -17,7 +17,7 @@ use walpost_kafka::{
     Cluster,
     checkpoints::{self, Latest},
 };
-use walpost_postgres::{Connection, Lineage, Observer, Primary, marks, publication, table};
+use walpost_postgres::{Connection, Lineage, Observer, Primary, marks, publication, slot, table};
 
 use crate::{Relay, outbox::BoundOutbox};
 
@@ -67,7 +67,13 @@ impl Servers {
         self.observer.follow(&stored.iter().flatten().flat_map(State::tables).collect::<Vec<_>>());
         let seen = self.observe().await?;
         let claims = marks::read(&mut self.connection, &self.cluster.kafka.name).await?;
-        Ok(Survey { verdict: guards::decide(stored, claims.own().is_some(), &seen), seen, claims })
+        let mut stored = stored.clone();
+        if let Some(Ok(state)) = &mut stored
+            && state.lacks_passed_over
+        {
+            self.assume_passed_over(state, &seen).await?;
+        }
+        Ok(Survey { verdict: guards::decide(&stored, claims.own().is_some(), &seen), seen, claims })
     }
 
     pub async fn mark(&mut self, state: &State, seen: &Observed) -> Result<()> {
@@ -75,20 +81,36 @@ impl Servers {
             .await
     }
 
-    /// Forgets the passed-over tables that are gone. A state that `lacks` that knowledge gets every
-    /// table that may have been passed over.
-    pub async fn settle_passed_over(
-        &mut self,
-        state: &mut State,
-        lacks: bool,
-        seen: &Observed,
-    ) -> Result<()> {
-        if lacks {
-            let published =
-                publication::published_tables(&mut self.connection, &seen.publication_name).await?;
-            let foreign = published.into_iter().filter(|oid| seen.table(*oid).is_none());
-            state.passed_over.extend(foreign.map(|oid| (Foreign::Table(oid), None)));
+    /// Writes the mark, and removes what a move has left under the former name and of the former slot.
+    /// Says whether there was any.
+    pub async fn claim_slot(&mut self, state: &mut State, seen: &Observed) -> Result<bool> {
+        self.mark(state, seen).await?;
+        let (name, slot) = (state.checkpoint.former_name.take(), state.checkpoint.former_slot.take());
+        if let Some(name) = &name {
+            marks::remove(&mut self.connection, name).await?;
         }
+        if let Some(slot) = &slot {
+            slot::remove(&mut self.connection, slot).await?;
+        }
+        Ok(name.is_some() || slot.is_some())
+    }
+
+    /// Where nothing tells what was passed over, every published table that is no outbox may have been.
+    pub async fn assume_passed_over(&mut self, state: &mut State, seen: &Observed) -> Result<()> {
+        let mut outboxes = state.tables();
+        for (source, table) in &seen.sources {
+            let name = source.to_string();
+            outboxes.extend(table.filter(|_| state.outboxes.iter().any(|outbox| outbox.name == name)));
+        }
+        let published = publication::published_tables(&mut self.connection, &seen.publication_name).await?;
+        let foreign = published.into_iter().filter(|table| !outboxes.contains(table));
+        state.passed_over.extend(foreign.map(|table| (Foreign::Table(table), None)));
+        state.lacks_passed_over = false;
+        Ok(())
+    }
+
+    /// Keeps what was passed over from growing with each table that comes and goes.
+    pub async fn forget_dropped_tables(&mut self, state: &mut State) -> Result<()> {
         let table = |foreign: &Foreign| if let Foreign::Table(oid) = foreign { Some(*oid) } else { None };
         let tables: Vec<_> = state.passed_over.keys().filter_map(table).collect();
         if !tables.is_empty() {

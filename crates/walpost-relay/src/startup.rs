@@ -11,11 +11,7 @@ use walpost_core::{
     guards::{self, Alarm, Observed},
     outbox::{Backfill, OnBadEvent, rows_need_a_choice},
 };
-use walpost_kafka::{
-    Refusals, Sink,
-    checkpoints::{self, Latest},
-    letters, receipts,
-};
+use walpost_kafka::{Refusals, Sink, checkpoints, letters, receipts};
 use walpost_postgres::{
     Connection, Leader,
     catalog::Settings,
@@ -87,6 +83,7 @@ async fn take_over<'a>(
         let guards::Verdict { state, findings, .. } = &mut survey.verdict;
         if is_ours && guards::record_damage(state, &findings.alarms) {
             sink.commit(writer.write(state)).await?;
+            servers.mark(state, &survey.seen).await?;
         }
         return Err(error);
     }
@@ -97,7 +94,6 @@ async fn take_over<'a>(
             checkpoint.history.slot, checkpoint.idle
         );
     }
-    let seen = survey.seen.clone();
     let mut plan = plan(relay, servers, survey).await?;
     let (state, cluster) = (&mut plan.state, &servers.cluster);
     state.checkpoint.writer =
@@ -114,7 +110,7 @@ async fn take_over<'a>(
         let end = receipts::end(cluster).await?;
         plan.new.iter().for_each(|&at| state.outboxes[at].swept = end);
     }
-    servers.settle_passed_over(state, is_version_1(&latest), &seen).await?;
+    servers.forget_dropped_tables(state).await?;
     if state.checkpoint.starting {
         sink.commit(writer.write(state)).await?;
     }
@@ -124,11 +120,6 @@ async fn take_over<'a>(
         info!("ran {}", plan.statements.join(" "));
     }
     Ok((sink, plan, writer))
-}
-
-/// Version 1 did not note what was passed over.
-pub fn is_version_1(latest: &Latest) -> bool {
-    latest.writer.is_new() && latest.state().is_some_and(|state| !state.checkpoint.starting)
 }
 
 /// Runs before anything is fenced or created, so that a clone, a namesake or a mistake leaves no trace.
@@ -172,7 +163,13 @@ pub async fn plan(
 
     let new = (0..outboxes.len()).filter(|&at| verdict.state.outboxes[at].begins.is_none()).collect();
     for (at, outbox) in outboxes.iter().enumerate() {
-        guards::join(&mut verdict, at, &outbox.config, !outbox.key.is_empty());
+        let mut config = outbox.config.clone();
+        let has_begun = matches!(verdict.state.outboxes[at].phase, Phase::Backfilling(_));
+        // The flag speaks for all outboxes, so it may have been given for another one.
+        if has_begun && relay.backfill_confirmed && outboxes.len() > 1 {
+            config.backfill = None;
+        }
+        guards::join(&mut verdict, at, &config, !outbox.key.is_empty());
         let is_published =
             guards::table_of(&verdict.state, &seen, at).is_some_and(|table| table.membership.is_published());
         match &mut verdict.state.outboxes[at].phase {
@@ -246,14 +243,11 @@ impl Session<'_> {
         let Self { leader, servers, sink, state, writer, .. } = self;
         leader
             .holding(async {
-                if let Some(former) = state.checkpoint.former_slot.take() {
-                    slot::remove(&mut servers.connection, &former).await?;
-                }
                 // A plain restart has nothing new to store, and a clone must store nothing.
                 if writer.has_changes(state) {
                     sink.commit(writer.write(state)).await?;
                 }
-                servers.mark(state, &seen).await
+                servers.claim_slot(state, &seen).await.map(drop)
             })
             .await
     }

@@ -4,7 +4,7 @@
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
-use crate::{Commit, Lsn, Moment, SlotName};
+use crate::{Commit, Lsn, Moment, RelayName, SlotName};
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Checkpoint {
@@ -31,6 +31,8 @@ pub struct Checkpoint {
     pub undecodable_until: Option<Lsn>,
     /// The relay has moved from this slot, and has yet to drop it.
     pub former_slot: Option<SlotName>,
+    /// The relay has had this name, and has yet to remove its mark.
+    pub former_name: Option<RelayName>,
     /// The id of the last gap.
     pub last_gap: u32,
 }
@@ -95,6 +97,7 @@ impl Checkpoint {
             made: Made::default(),
             undecodable_until: None,
             former_slot: None,
+            former_name: None,
             last_gap: 0,
         }
     }

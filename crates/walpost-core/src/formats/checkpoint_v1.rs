@@ -58,7 +58,12 @@ impl From<CheckpointV1> for State {
             ..Checkpoint::new(old.history, old.server)
         };
         let outboxes = old.outboxes.into_iter().map(OutboxState::from).collect();
-        Self { publication: old.publication, outboxes, ..Self::new(checkpoint) }
+        Self {
+            publication: old.publication,
+            outboxes,
+            lacks_passed_over: !old.starting,
+            ..Self::new(checkpoint)
+        }
     }
 }
 

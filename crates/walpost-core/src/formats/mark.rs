@@ -156,12 +156,13 @@ impl Summary {
                 Status::Incomplete | Status::Whole => Phase::Streaming,
                 Status::Left => Phase::Left { since: None },
             };
-            if marked.status == Status::Incomplete {
-                outbox.damage = Some(format!(
-                    "the checkpoint was lost while {} had an unfinished backfill or an open gap",
-                    marked.name
-                ));
-            }
+            let doubt = match marked.status {
+                Status::Incomplete => Some("had an unfinished backfill or an open gap"),
+                Status::Left => Some("was not in the config"),
+                Status::Undecided | Status::Whole => None,
+            };
+            outbox.damage =
+                doubt.map(|doubt| format!("the checkpoint was lost while {} {doubt}", marked.name));
             outbox
         };
         let mut state = State::new(Checkpoint { made, ..Checkpoint::new(self.history.clone(), server) });

@@ -22,6 +22,9 @@ pub struct State {
     /// What the stream brought for no outbox, each with a moment before the first such event.
     #[serde(skip)]
     pub passed_over: BTreeMap<Foreign, Option<Moment>>,
+    /// The state comes from version 1, which did not note that.
+    #[serde(skip)]
+    pub lacks_passed_over: bool,
     /// Those that are open.
     #[serde(skip)]
     pub gaps: Vec<Gap>,
@@ -117,6 +120,7 @@ impl State {
             publication: None,
             outboxes: Vec::new(),
             passed_over: BTreeMap::new(),
+            lacks_passed_over: false,
             gaps: Vec::new(),
         }
     }
@@ -176,6 +180,12 @@ impl OutboxState {
     /// Whether its old rows have yet to be looked at or sent.
     pub fn needs_scan(&self) -> bool {
         matches!(self.phase, Phase::Undecided | Phase::Backfilling(_))
+    }
+
+    /// Has an outbox that has left stream again. Its events up to `position` were passed over.
+    pub fn bring_back(&mut self, position: Position) {
+        self.phase = Phase::Streaming;
+        self.begins = Some(position);
     }
 
     /// Leaves the rows that a backfill has sent and not cleaned up, once a scan can no longer tell them.

@@ -148,7 +148,9 @@ impl Alarm {
                 format!("put publication = {before:?} back; or run {ACCEPT}")
             }
             Self::Outbox { fault: Fault::LeftOut, .. } => {
-                "put it back into the config; to give it up, run `walpost recover --accept-gap`".into()
+                "put it back into the config; if this is another service, give its relay its own --slot and --name; \
+                 to give the outbox up, run `walpost recover --accept-gap`"
+                    .into()
             }
             Self::Outbox { fault: Fault::Gone, .. } => {
                 format!("create the table again or take it out of the config, and run {ACCEPT}")

@@ -11,8 +11,7 @@ pub fn join(verdict: &mut Verdict, at: usize, config: &Outbox, has_key: bool) {
     let position = verdict.state.position_of(&verdict.state.outboxes[at]);
     let outbox = &mut verdict.state.outboxes[at];
     if outbox.has_left() {
-        outbox.phase = Phase::Streaming;
-        outbox.begins = Some(position);
+        outbox.bring_back(position);
     }
     let begins = outbox.begins.get_or_insert(position);
     // Today's filter says nothing of which earlier rows were sent, so they are not cleaned up.

@@ -122,8 +122,14 @@ impl Claims {
             (Some(owner), _) => Some(owner).filter(|owner| owner.overlaps(seen)),
             (None, Some(Ok(state))) if !state.checkpoint.starting => {
                 let history = &state.checkpoint.history;
-                let moved = history.same_database(&seen.history) && history.slot != seen.history.slot;
-                return moved.then(|| Predecessor { relay: self.relay.clone(), slot: history.slot.clone() });
+                if !history.same_database(&seen.history) {
+                    return None;
+                }
+                let other_slot = Predecessor { relay: self.relay.clone(), slot: history.slot.clone() };
+                match self.successor(seen) {
+                    None => return (other_slot.slot != seen.history.slot).then_some(other_slot),
+                    successor => successor,
+                }
             }
             (None, _) => {
                 self.of(&self.relay).filter(|own| own.is_from_here(seen)).or_else(|| self.left_behind(seen))
@@ -145,11 +151,24 @@ impl Claims {
     /// work and this one has a name of its own.
     fn left_behind(&self, seen: &Observed) -> Option<&Claim> {
         let named = self.relay != RelayName::of(&seen.history.database, &seen.history.slot);
-        self.all.iter().find(|claim| {
-            let owner = claim.slot.as_ref().and_then(|slot| self.owner(slot, seen));
-            let is_owner = owner.is_some_and(|owner| owner.mark.relay == claim.mark.relay);
+        self.with_same_outboxes(seen).find(|claim| {
             let adopting_instead = seen.slot.is_some() && !claim.slot_exists;
-            is_owner && claim.overlaps(seen) && !adopting_instead && !(claim.at_work && named)
+            !adopting_instead && !(claim.at_work && named)
+        })
+    }
+
+    /// The relay that this one has become. A move takes the mark and the slot along, and leaves the
+    /// checkpoint under the old name.
+    fn successor(&self, seen: &Observed) -> Option<&Claim> {
+        let has_moved = self.own().is_none() && seen.slot.is_none();
+        self.with_same_outboxes(seen).find(|claim| has_moved && claim.mark.summary.is_some())
+    }
+
+    /// The relays that own a slot, and have an outbox of the config.
+    fn with_same_outboxes(&self, seen: &Observed) -> impl Iterator<Item = &Claim> {
+        self.all.iter().filter(|claim| {
+            let owner = claim.slot.as_ref().and_then(|slot| self.owner(slot, seen));
+            owner.is_some_and(|owner| owner.mark.relay == claim.mark.relay) && claim.overlaps(seen)
         })
     }
 

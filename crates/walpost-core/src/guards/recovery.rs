@@ -28,7 +28,14 @@ pub fn accept(state: &mut State, alarms: &[Alarm], mended: &Mended) -> Vec<Gap> 
     let known = state.gaps.len();
     for at in 0..state.outboxes.len() {
         let causes: Vec<_> = alarms.iter().filter(|alarm| touches(alarm, state, mended.seen, at)).collect();
-        if !causes.is_empty() {
+        if causes.is_empty() {
+            continue;
+        }
+        let outbox = &mut state.outboxes[at];
+        if outbox.has_left() && at >= mended.seen.sources.len() {
+            // No event is owed to it now, but it must not come back as if it had missed none.
+            outbox.damage = Some(format!("while {} was not in the config, {}", outbox.name, causes[0]));
+        } else {
             record_gap(state, at, &causes, mended);
         }
     }
@@ -38,15 +45,13 @@ pub fn accept(state: &mut State, alarms: &[Alarm], mended: &Mended) -> Vec<Gap> 
 
 /// Whether the alarm means that events of outbox number `at` may be missing.
 fn touches(alarm: &Alarm, state: &State, seen: &Observed, at: usize) -> bool {
-    let outbox = &state.outboxes[at];
-    let source = seen.sources.get(at).map(|(source, _)| source);
-    let is_owed = source.is_some() || !outbox.has_left();
     match alarm {
         Alarm::Outbox { at: faulty, .. } => *faulty == at,
-        Alarm::PublicationAltered { .. } | Alarm::InsertsUnpublished { .. } => {
-            is_owed && !matches!(source, Some(Source::Messages(_)))
-        }
-        _ => is_owed && alarm.leaves_gap(),
+        Alarm::PublicationAltered { .. } | Alarm::InsertsUnpublished { .. } => match seen.sources.get(at) {
+            Some((source, _)) => matches!(source, Source::Table(_)),
+            None => state.outboxes[at].table().is_some(),
+        },
+        _ => alarm.leaves_gap(),
     }
 }
 
@@ -69,6 +74,7 @@ fn record_gap(state: &mut State, at: usize, causes: &[&Alarm], mended: &Mended) 
         }
     }
 
+    let position = state.position_of(&state.outboxes[at]);
     let outbox = &mut state.outboxes[at];
     state.checkpoint.last_gap += 1;
     state.gaps.push(Gap {
@@ -85,7 +91,9 @@ fn record_gap(state: &mut State, at: usize, causes: &[&Alarm], mended: &Mended) 
     if leaves {
         outbox.held = None;
         outbox.phase = Phase::Left { since: Some(mended.until.clone()) };
-    } else if abandons_backfill || outbox.has_left() {
+    } else if outbox.has_left() {
+        outbox.bring_back(position);
+    } else if abandons_backfill {
         outbox.phase = Phase::Streaming;
     }
 }
@@ -101,12 +109,14 @@ pub fn rebase(state: &mut State, alarms: &[Alarm], Mended { seen, start, slot_ke
             _ => None,
         };
         checkpoint.idle = *start;
+        checkpoint.resumed_from = *start;
         checkpoint.undecodable_until = None;
     }
     if void {
         checkpoint.whole = None;
     }
     checkpoint.idle = checkpoint.idle.max(*start);
+    checkpoint.resumed_from = checkpoint.resumed_from.max(*start);
     checkpoint.history = seen.history.clone();
     checkpoint.server = seen.server.clone();
     checkpoint.starting = false;
@@ -114,7 +124,7 @@ pub fn rebase(state: &mut State, alarms: &[Alarm], Mended { seen, start, slot_ke
     let sent = checkpoint.sent.as_ref().map(Commit::position).unwrap_or_default();
     for (at, outbox) in state.outboxes.iter_mut().enumerate() {
         if void || !slot_kept {
-            outbox.begins = Some(Position::default());
+            outbox.begins = Some(outbox.begins.map_or(sent, |begins| begins.min(sent)));
             outbox.held.take_if(|held| sent < held.after || !slot_kept);
         }
         if let Some(held) = &mut outbox.held {

@@ -57,7 +57,8 @@ impl Looks {
         }
     }
 
-    /// A mark that is behind only makes the guards stricter, so a refusal stops no delivery.
+    /// A mark that is behind matters only if the checkpoint is lost too. So a refusal stops no delivery,
+    /// and the next look tries again.
     async fn mark(&self, connection: &mut Connection, marked: &mut Mark) -> Result<()> {
         if *self.marks.borrow() == *marked {
             return Ok(());

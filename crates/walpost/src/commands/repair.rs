@@ -42,7 +42,8 @@ fn findings(found: &Findings) -> String {
 fn gaps(audit: &Audit) -> String {
     let closed =
         "Closed, as Kafka has every retained row. Events whose rows are gone could not be brought back:";
-    let open = "Open. `walpost verify --repair` closes a gap once no row is unknown, and `walpost gaps dismiss ID` at once:";
+    let open = "Open. `walpost verify --repair` closes a table's gap once no row is unknown. \
+        One of messages or of a removed outbox needs `walpost gaps dismiss ID`:";
     gap_list(closed, &audit.closed_gaps) + &gap_list(open, &audit.open_gaps)
 }
 

@@ -75,6 +75,23 @@ fn other_outboxes_stream_during_a_backfill_and_its_own_events_follow_it() {
 }
 
 #[test]
+fn the_backfill_flag_for_a_new_outbox_does_not_end_anothers_backfill() {
+    let first = format!("[[outbox]]\npending = '{WAITS}'");
+    let mut scene = Scene::new(&two_tables()).with_config(&first);
+    commit(&scene, "outbox", 1..=100, Kept);
+    commit(&scene, "later", 101..=110, Kept);
+    block(&scene);
+    let relay = scene.spawn(&["run", "--backfill", "pending"]);
+    blocked(&scene, WAITS);
+    relay.kill();
+    unblock(&scene);
+
+    scene.configure(&format!("{first}\n[[outbox]]\ntable = 'later'"));
+    scene.drain(&["--backfill", "none"]);
+    assert_eq!(scene.ids(), Vec::from_iter(1..=100));
+}
+
+#[test]
 fn a_transaction_that_is_open_while_its_table_is_published_has_each_row_sent_once() {
     let mut scene = on_its_own_server(&two_tables()).begun();
     let open = OpenTransaction::begin(&scene);

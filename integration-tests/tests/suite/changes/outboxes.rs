@@ -222,3 +222,17 @@ fn an_outbox_that_is_brought_back_has_a_gap_for_what_it_missed() {
         repairs_to(&scene, 1..=5);
     });
 }
+
+#[test]
+fn an_outbox_that_is_brought_back_has_a_gap_for_a_slot_that_was_lost_meanwhile() {
+    let (scene, missed) = brought_back(|scene| {
+        let missed = commit(scene, "later", 4..=4, Kept);
+        scene.drop_slot();
+        accept_gap(scene);
+        missed
+    });
+    halts(&scene, None).saying("public.later");
+    accept_gap(&scene);
+    assert_eq!(gaps_around(&scene, &missed), ["public.later", "public.outbox"]);
+    repairs_to(&scene, 1..=4);
+}

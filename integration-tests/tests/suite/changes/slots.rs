@@ -51,6 +51,31 @@ fn a_changed_slot_is_refused_and_recover_moves_it_with_no_loss_or_duplicate() {
 }
 
 #[test]
+fn a_config_from_before_a_move_is_refused_and_can_be_moved_back_to() {
+    each([false, true], |named| {
+        let scene = Scene::new(OUTBOX).with_config("postgres.publication = '$NAME'");
+        let [old, new] = ["old", "new"].map(|which| format!("{which}_{}", scene.name));
+        let flags = |slot| if named { vec!["--slot", slot, "--name", slot] } else { vec!["--slot", slot] };
+        let (old_flags, new_flags) = (flags(&old), flags(&new));
+        let walpost = |command: &[&str], flags: &[&str]| scene.walpost(&[command, flags].concat());
+        scene.drain(&old_flags);
+        walpost(&["recover"], &new_flags).exits(0);
+
+        let relay = scene.relay(&new_flags);
+        commit(&scene, "outbox", 1..=10, Kept);
+        eventually("Kafka has the events", || scene.ids().len() == 10);
+        walpost(&["run", "--drain"], &old_flags).exits(2).saying(&new);
+        relay.stop();
+
+        commit(&scene, "outbox", 11..=20, DeletedAtOnce);
+        walpost(&["recover"], &old_flags).exits(0);
+        scene.drain(&old_flags);
+        assert_eq!(scene.ids(), Vec::from_iter(1..=20));
+        assert_eq!(slot_names(&scene), [old.as_str()]);
+    });
+}
+
+#[test]
 fn a_changed_slot_or_name_that_is_put_back_loses_nothing() {
     each(["--slot", "--name"], |flag| {
         let scene = Scene::new(OUTBOX).begun();
@@ -106,6 +131,35 @@ fn a_second_service_is_refused_the_first_ones_slot_and_works_with_its_own() {
         delivers(&scene, relay);
         assert_eq!(sorted_ids(&scene), [1, 2]);
     });
+}
+
+#[test]
+fn a_second_service_with_the_first_ones_name_is_told_to_take_its_own_slot() {
+    let scene = Scene::new(&two_tables()).begun();
+    commit(&scene, "outbox", 1..=1, DeletedAtOnce);
+    for command in [&["run", "--drain"][..], &["recover"]] {
+        scene.walpost(&[command, &["--table", "later"]].concat()).exits(3).saying("its own --slot");
+    }
+    scene.drain(&[]);
+    assert_eq!(scene.ids(), [1]);
+}
+
+#[test]
+fn the_mark_of_a_role_that_may_not_replicate_counts_for_nothing() {
+    let scene = Scene::new(OUTBOX).begun();
+    run_sql(
+        &scene,
+        r#"CREATE ROLE $NAME; SET ROLE $NAME;
+        DO $$ BEGIN
+            EXECUTE format('COMMENT ON LARGE OBJECT %s IS %L', lo_create(0),
+                (SELECT replace(replace(description, 'relay $NAME.', 'relay other.'), '"serial":', '"serial":9')
+                FROM pg_description WHERE classoid = 'pg_largeobject'::regclass AND objoid >= 16384));
+        END $$;
+        RESET ROLE"#,
+    );
+    scene.insert(1);
+    scene.drain(&[]);
+    assert_eq!(scene.ids(), [1]);
 }
 
 #[test]

@@ -8,7 +8,7 @@
 //! - `streaming-least-rights.json`: the same with a role that owns nothing, and so leaves no comment.
 //! - `backfilling.json`: `run --drain` with [`BACKFILL`] on 100 rows, which halted at a bad row 41.
 //!
-//! Never record them with a later binary. The tests must also pass with the released one.
+//! Never record them with a later binary.
 
 mod recording;
 
@@ -76,6 +76,26 @@ fn a_released_checkpoint_still_shows_damage_from_before_the_upgrade() {
     commit(&scene, "outbox", 4..=4, Rows::Kept);
     scene.drain(&[]);
     assert_eq!(scene.ids(), [4]);
+}
+
+#[test]
+fn a_table_that_was_published_under_the_released_binary_is_a_gap_whenever_it_is_added() {
+    each([false, true], |upgraded_earlier| {
+        let mut scene = streaming(Role::Owner);
+        run_sql(
+            &scene,
+            "CREATE TABLE later (LIKE outbox INCLUDING ALL); ALTER PUBLICATION $NAME ADD TABLE later",
+        );
+        if upgraded_earlier {
+            scene.drain(&[]);
+        }
+        scene.configure(&format!("{}\n[[outbox]]\ntable = 'later'", delete_after("1h")));
+        halts(&scene, None).saying("public.later");
+        scene.walpost(&["recover", "--accept-gap"]).exits(0);
+        commit(&scene, "later", 4..=4, Rows::DeletedAtOnce);
+        scene.drain(&[]);
+        assert_eq!(scene.ids(), [4]);
+    });
 }
 
 #[test]

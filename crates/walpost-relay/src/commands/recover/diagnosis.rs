@@ -23,8 +23,6 @@ pub struct Diagnosis {
     pub outboxes: Vec<BoundOutbox>,
     /// `pg_upgrade` has carried the slot over, so its one alarm leaves no gap.
     pub upgraded: bool,
-    /// Nothing tells which tables the relay has passed over.
-    pub lacks_passed_over: bool,
 }
 
 impl Diagnosis {
@@ -70,6 +68,7 @@ impl Diagnosis {
                 alarms.push(Alarm::Outbox { at, name: outbox.name.clone(), fault: Fault::Recorded(cause) });
             }
             state.checkpoint.made = mark.map(|mark| mark.made).unwrap_or_default();
+            servers.assume_passed_over(&mut state, &seen).await?;
         }
         if known.is_some()
             && !state.checkpoint.starting
@@ -82,8 +81,7 @@ impl Diagnosis {
 
         let Servers { connection, primary, .. } = servers;
         let outboxes = BoundOutbox::all(relay, connection, primary, &state, &seen).await?;
-        let mut diagnosis =
-            Self { seen, state, alarms, outboxes, upgraded: false, lacks_passed_over: known.is_none() };
+        let mut diagnosis = Self { seen, state, alarms, outboxes, upgraded: false };
         if let ([Alarm::OtherSource { .. }], Some(before)) = (diagnosis.alarms.as_slice(), &known) {
             diagnosis.upgraded = diagnosis.was_upgraded(before, servers).await?;
         }

@@ -21,7 +21,7 @@ use walpost_kafka::{
 };
 use walpost_postgres::{Leader, catalog, marks, publication, slot};
 
-use crate::{Relay, leader, servers::Servers, startup::is_version_1};
+use crate::{Relay, leader, servers::Servers};
 
 #[derive(Debug, Default, Serialize)]
 pub struct Recovery {
@@ -97,30 +97,35 @@ impl Job<'_> {
         let (mut state, seen) = self.mend(diagnosis, leader, &mut servers).await?;
         if let Some(new) = &self.new_slot {
             leader.copy_slot(new, seen.slot.as_ref().is_some_and(|slot| slot.failover)).await?;
-            state.checkpoint.former_slot =
-                Some(std::mem::replace(&mut state.checkpoint.history.slot, new.clone()));
+            let former = std::mem::replace(&mut state.checkpoint.history.slot, new.clone());
+            self.recovery.actions.push(format!("copied slot {former} to {new}"));
             state.checkpoint.made.slot = true;
+            // Two services that have shared a slot part this way, and the other one keeps it.
+            let claims = leader.holding(marks::read(&mut servers.connection, &self.owner)).await?;
+            let is_ours = |relay: &RelayName| {
+                *relay == self.owner || Some(relay) == state.checkpoint.former_name.as_ref()
+            };
+            let drops = claims.owner(&former, &seen).is_none_or(|owner| is_ours(&owner.mark.relay));
+            self.recovery.actions.push(format!("{} slot {former}", if drops { "dropped" } else { "left" }));
+            state.checkpoint.former_slot = drops.then_some(former);
+        }
+        if self.owner != servers.cluster.kafka.name {
+            let topics = self.owner.scoped("*");
+            self.recovery
+                .actions
+                .push(format!("left the topics {topics}, with any dead letters, as they are"));
+            state.checkpoint.former_name = Some(self.owner);
         }
         let stored = async {
             sink.commit(writer.write(&state)).await?;
-            self.recovery.actions.push("stored a new checkpoint".into());
-            if let Some(former) = state.checkpoint.former_slot.take() {
-                slot::remove(&mut servers.connection, &former).await?;
+            if servers.claim_slot(&mut state, &seen).await? {
                 sink.commit(writer.write(&state)).await?;
-                self.recovery
-                    .actions
-                    .push(format!("moved from slot {former} to its copy, {}", state.checkpoint.history.slot));
-            }
-            servers.mark(&state, &seen).await?;
-            if self.owner != servers.cluster.kafka.name {
-                marks::remove(&mut servers.connection, &self.owner).await?;
-                let left =
-                    format!("left the topics {}, with any dead letters, as they are", self.owner.scoped("*"));
-                self.recovery.actions.push(left);
             }
             Ok(())
         };
-        leader.holding(stored).await.map(|()| self.recovery)
+        leader.holding(stored).await?;
+        self.recovery.actions.push("stored a new checkpoint".into());
+        Ok(self.recovery)
     }
 
     /// Fences the relay and diagnoses its last state, unless there is nothing to do or it may not be done.
@@ -152,13 +157,14 @@ impl Job<'_> {
 
     /// Refuses to go on across a gap that was not accepted, or with a publication that only its owner can mend.
     async fn diagnose(&self, servers: &mut Servers, latest: &Latest) -> Result<Diagnosis> {
-        let mut diagnosis = Diagnosis::new(self.relay, servers, &self.owner, &latest.stored).await?;
-        diagnosis.lacks_passed_over |= is_version_1(latest);
+        let diagnosis = Diagnosis::new(self.relay, servers, &self.owner, &latest.stored).await?;
         let Diagnosis { seen, state, alarms, .. } = &diagnosis;
         if diagnosis.gap().is_some() && !self.accept_gap {
-            return Err(Alarm::halt(alarms, seen)
-                .detail("nothing was changed")
-                .help("run `walpost recover --accept-gap` to go on, then `walpost verify --repair` to send what is missing"));
+            let halt = Alarm::halt(alarms, seen).detail("nothing was changed");
+            return Err(match alarms[0] {
+                Alarm::Outbox { fault: Fault::LeftOut, .. } => halt,
+                _ => halt.help("run `walpost recover --accept-gap` to go on, then `walpost verify --repair` to send what is missing"),
+            });
         }
         if !alarms.is_empty() {
             let is_ours = state.checkpoint.made.publication || seen.publication.is_none();
@@ -191,7 +197,7 @@ impl Job<'_> {
         leader: &mut Leader,
         servers: &mut Servers,
     ) -> Result<(State, Observed)> {
-        let Diagnosis { seen: damaged, mut state, alarms, upgraded, lacks_passed_over, .. } = diagnosis;
+        let Diagnosis { seen: damaged, mut state, alarms, upgraded, .. } = diagnosis;
         let postgres = servers.primary.postgres.clone();
         if alarms.is_empty() {
             return Ok((state, damaged));
@@ -238,7 +244,7 @@ impl Job<'_> {
                 self.recovery.gaps = guards::accept(&mut state, &alarms, &mended);
             }
             state.checkpoint.undecodable_until = undecodable_until.or(state.checkpoint.undecodable_until);
-            servers.settle_passed_over(&mut state, lacks_passed_over, &seen).await
+            Ok(())
         };
         leader.holding(finished).await.map(|()| (state, seen))
     }

@@ -146,9 +146,11 @@ impl Relay {
     }
 }
 
-/// Whether every transaction that lies in the gap had ended by `snapshot`.
+/// Whether every transaction that lies in the gap had ended by `snapshot`. Ids that this server has yet
+/// to reach are of the one that it was restored from.
 fn has_ended(gap: &Gap, snapshot: &Snapshot) -> bool {
-    snapshot.xmin() >= gap.until.snapshot.xmin()
+    let until = gap.until.snapshot.xmin();
+    snapshot.xmin() >= until || snapshot.xmax() < until
 }
 
 async fn await_transactions_in(gaps: &[Gap], connection: &mut Connection) -> Result<()> {
