@@ -4,8 +4,7 @@
 use foldhash::HashMap;
 
 use crate::{
-    Commit, Error, Lsn, Result, TableName, Transaction,
-    mapping::Mapper,
+    Commit, Error, Lsn, Mapper, Result, TableName, Transaction,
     outbox::Outbox,
     pgoutput::{self, Message, Relation},
     row::{self, Column, Row, Spans, message, types},

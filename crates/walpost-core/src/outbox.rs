@@ -1,11 +1,11 @@
 //! The `[[outbox]]` section of the config: where events come from and what becomes of their rows.
 
-use std::{fmt, sync::Arc, time::Duration};
+use std::{sync::Arc, time::Duration};
 
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    Error, Result, TableName,
+    Error, Result, Source, TableName,
     mapping::{CloudEvents, Filter, HeaderTemplates, HeadersFrom, Mapping, Template, Templates},
 };
 
@@ -34,6 +34,27 @@ pub struct OutboxConfig {
     pub on_bad_event: OnBadEvent,
 }
 
+impl OutboxConfig {
+    /// What the section leaves out fits Debezium's usual table.
+    fn templates(&self) -> Templates {
+        let or =
+            |given: &Option<Template>, default| given.clone().unwrap_or_else(|| Template::fixed(default));
+        let headers =
+            || ["id", "type"].map(|name| (name.to_owned(), Template::fixed(&format!("{{{name}}}"))));
+        Templates {
+            topic: or(&self.topic, "outbox.event.{aggregatetype}"),
+            key: or(&self.key, "{aggregateid}"),
+            value: or(&self.value, "{payload}"),
+            headers: self.headers.clone().unwrap_or_else(|| HeaderTemplates(headers().into())),
+            headers_from: self.headers_from.clone(),
+            partition: or(&self.partition, ""),
+            partition_key: or(&self.partition_key, ""),
+            timestamp: or(&self.timestamp, ""),
+            cloudevents: self.cloudevents.clone(),
+        }
+    }
+}
+
 #[derive(Clone, Debug)]
 pub struct Outbox {
     pub source: Source,
@@ -48,33 +69,6 @@ pub struct Outbox {
     pub pending: Option<String>,
     pub after_delivery: AfterDelivery,
     pub on_bad_event: OnBadEvent,
-}
-
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Source {
-    Table(TableName),
-    /// Transactional `pg_logical_emit_message` calls with this prefix, in which a last `*` matches any ending.
-    Messages(String),
-}
-
-impl Source {
-    /// If it takes the messages with `prefix`, the JSON object that ends that prefix, or nothing.
-    pub fn takes_prefix<'a>(&self, prefix: &'a [u8]) -> Option<&'a [u8]> {
-        let Self::Messages(wanted) = self else { return None };
-        match wanted.strip_suffix('*') {
-            Some(lead) => prefix.starts_with(lead.as_bytes()).then_some(&[]),
-            None => prefix.strip_prefix(wanted.as_bytes()).filter(|rest| matches!(rest, [] | [b'{', ..])),
-        }
-    }
-}
-
-impl fmt::Display for Source {
-    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        match self {
-            Self::Table(table) => table.fmt(f),
-            Self::Messages(prefix) => write!(f, "message:{prefix}"),
-        }
-    }
 }
 
 /// Which of the rows that are there before an outbox starts are sent.
@@ -180,8 +174,8 @@ impl Outbox {
 
     /// Changes with the settings that say which rows are events.
     pub fn selection(&self) -> u64 {
-        let filter = self.filter.as_ref().map(|filter| format!("{filter:?}"));
-        xxhash_rust::xxh3::xxh3_64(format!("{filter:?} {:?}", self.pending).as_bytes())
+        let settings = serde_json::json!([self.filter.as_ref().map(Filter::text), self.pending]);
+        xxhash_rust::xxh3::xxh3_64(settings.to_string().as_bytes())
     }
 
     /// Whether each row is cleaned up as soon as Kafka has it.
@@ -199,7 +193,7 @@ impl TryFrom<OutboxConfig> for Outbox {
     type Error = Error;
 
     fn try_from(config: OutboxConfig) -> Result<Self> {
-        let mapping = Arc::new(Templates::new(&config));
+        let mapping = Arc::new(config.templates());
         let source = match (config.table, config.message_prefix) {
             (Some(table), Some(_)) => {
                 return Err(Error::config(format!("outbox {table} has both table and message_prefix"))

@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::{
     Commit,
-    mapping::json::{self, Memo, NotJson},
+    json::{self, Memo, NotJson},
 };
 
 /// The OIDs of the built-in types that walpost tells apart.

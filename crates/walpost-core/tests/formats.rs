@@ -165,7 +165,7 @@ fn the_first_commit_after_the_released_checkpoint_stores_all_of_it() {
     let (released, mut writer) = (state_of(&topic), read(&topic).1);
     assert!(writer.is_new() && writer.has_changes(&released));
     topic.extend(writer.write(&released));
-    assert_eq!(state_of(&topic[1..]), released);
+    assert_eq!(state_of(&topic[1..]), State { lacks_passed_over: false, ..released });
 }
 
 #[test]
@@ -226,7 +226,7 @@ fn damaged_bytes_are_refused_or_give_a_state_that_can_be_stored_again() {
         match stored.expect("damage is never taken for a first start") {
             Ok(state) => {
                 topic.extend(writer.write(&state));
-                assert_eq!(state_of(&topic), state, "seed {seed}");
+                assert_eq!(state_of(&topic), State { lacks_passed_over: false, ..state }, "seed {seed}");
                 accepted += 1;
             }
             Err(_) => refused += 1,

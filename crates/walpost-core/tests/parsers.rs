@@ -15,12 +15,13 @@ use proptest::{
     test_runner::{Config, RngSeed, TestRunner},
 };
 use walpost_core::{
-    Lsn,
+    Lsn, Mapper,
     formats::{
         letter::{Body, Letter},
         receipt::{Receipt, Receipts},
     },
-    mapping::{Filter, Mapper, json, text},
+    json,
+    mapping::{Filter, text},
     outbox::{Outbox, OutboxConfig},
     pgoutput::{Message, decode},
     row::{Column, OwnedRow, Spans, types},

@@ -38,7 +38,7 @@ const GUARDED: [(&[&str], &[&str], &str); 10] = [
     (
         &["delivery.report.only.error", "queuing.strategy"],
         &[],
-        "the ledger needs every report, and records in order",
+        "walpost needs every report, and records in order",
     ),
     (
         &["queue.buffering.max.messages", "queue.buffering.max.kbytes"],

@@ -6,10 +6,10 @@ use std::time::Duration;
 
 use tokio::time::sleep;
 use walpost_core::{
-    Error, ErrorKind, Result,
+    Error, ErrorKind, Mapper, Result, Source,
     formats::receipt::Receipt,
-    mapping::{Layout, Mapper},
-    outbox::{AfterDelivery, Source},
+    mapping::Layout,
+    outbox::AfterDelivery,
     quote_identifier,
     row::{Row, types},
 };

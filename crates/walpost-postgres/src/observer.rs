@@ -3,10 +3,10 @@
 
 use serde::Deserialize;
 use walpost_core::{
-    Error, Moment, Result,
+    Error, Moment, Result, Source,
     formats::checkpoint::History,
     guards::{Observed, ObservedTable, Slot},
-    outbox::{Outbox, Source},
+    outbox::Outbox,
     publication::Publication,
 };
 

@@ -2,10 +2,10 @@
 //! updates or deletes would make them fail on a table without a replica identity.
 
 use walpost_core::{
-    Error, Result,
+    Error, Result, Source,
     formats::state::State,
     guards::{self, Observed, ObservedTable},
-    outbox::{Outbox, Source},
+    outbox::Outbox,
     publication::Publication,
     quote_identifier,
 };

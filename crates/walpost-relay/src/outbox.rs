@@ -2,11 +2,11 @@
 
 use tracing::warn;
 use walpost_core::{
-    Error, Result,
+    Error, Mapper, Result,
     decoder::Binding,
     formats::state::State,
     guards::{self, Observed},
-    mapping::{Layout, Mapper},
+    mapping::Layout,
     outbox::{AfterDelivery, Outbox},
     row::{message, types},
 };

@@ -8,7 +8,7 @@
 //! 3. **The clean-up.** Their rows are deleted or marked, so that a crash forgets none.
 //! 4. **The guards.** A look at the catalog, made after that LSN, raised no alarm.
 //!
-//! Records go out in batches. The [`Ledger`] counts a batch's acknowledgements and yields the proof of
+//! Records go out in batches. [`Batches`] counts their acknowledgements and yields the proof of
 //! the second step, and the [`Confirmer`] joins that with the others. There is no way to record a
 //! failure: a failed record leaves its batch open for good, and the session ends.
 
@@ -106,8 +106,9 @@ impl Confirmer {
     }
 }
 
+/// The open batch and the sealed one, by the delivery reports that they wait for.
 #[derive(Debug, Default)]
-pub struct Ledger {
+pub struct Batches {
     /// The records that Kafka has yet to acknowledge, for each of the two batches.
     outstanding: [u64; 2],
     open: Batch,
@@ -127,7 +128,7 @@ enum Sealed {
     BeingStored,
 }
 
-impl Ledger {
+impl Batches {
     /// Counts a record that is about to be sent.
     pub fn admit(&mut self) -> Batch {
         self.outstanding[usize::from(self.open.0)] += 1;

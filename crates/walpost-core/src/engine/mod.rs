@@ -23,14 +23,13 @@ use pacing::Pacing;
 pub use reading::Reading;
 
 use crate::{
-    Commit, Error, Lsn, Position, Result,
+    Commit, Error, Lsn, Mapper, Position, Result,
     formats::{
         letter::SetAside,
         log::{StateRecord, StateWriter},
         state::{Phase, State},
     },
     guards::{self, Alarm, Observed},
-    mapping::Mapper,
     outbox::rows_need_a_choice,
     row::Row,
 };

@@ -11,8 +11,7 @@ use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    Commit,
-    mapping::Mapper,
+    Commit, Mapper,
     row::{Column, OwnedRow, Row},
 };
 
@@ -30,7 +29,7 @@ pub struct Letter {
     /// The outbox's id, unless that is its name.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub outbox_id: Option<String>,
-    /// The row's [`fingerprint`](crate::mapping::Mapper::fingerprint), which keeps it from clean-up.
+    /// The row's [`fingerprint`](crate::Mapper::fingerprint), which keeps it from clean-up.
     pub row: String,
     /// Names the event for people, such as `id=7`.
     pub event: String,

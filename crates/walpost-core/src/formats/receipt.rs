@@ -5,7 +5,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::{mapping::Mapper, row::Row};
+use crate::{Mapper, row::Row};
 
 pub const VERSION: u32 = 2;
 /// Keeps a record well within Kafka's default limit, however its keys are escaped.

@@ -7,9 +7,8 @@ use super::{
     observed::{Observed, ObservedTable},
 };
 use crate::{
-    Error, Result,
+    Error, Result, Source,
     formats::state::{Foreign, State},
-    outbox::Source,
 };
 
 /// The conditions that do not hold.

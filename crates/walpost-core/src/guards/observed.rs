@@ -3,9 +3,8 @@
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    Error, Lsn, Moment, TableName,
+    Error, Lsn, Moment, Source, TableName,
     formats::checkpoint::{History, Server},
-    outbox::Source,
     publication::{Membership, Publication},
 };
 

@@ -7,9 +7,8 @@ use super::{
     observed::Observed,
 };
 use crate::{
-    Commit, Lsn, Moment, Position,
+    Commit, Lsn, Moment, Position, Source,
     formats::state::{Foreign, Gap, Phase, State},
-    outbox::Source,
 };
 
 /// The server once all is mended.

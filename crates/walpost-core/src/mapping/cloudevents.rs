@@ -3,8 +3,8 @@
 use base64::{Engine, prelude::BASE64_STANDARD};
 use serde::Deserialize;
 
-use super::{Layout, Template, Unrepeatable, expression::Kind, json, template::BoundTemplate, text};
-use crate::{BadEvent, Field, Record, Result, row::Row};
+use super::{Layout, Template, Unrepeatable, expression::Kind, template::BoundTemplate, text};
+use crate::{BadEvent, Field, Record, Result, json, row::Row};
 
 #[derive(Clone, Debug, Deserialize)]
 #[serde(deny_unknown_fields)]

@@ -7,11 +7,10 @@ use base64::{
     engine::{DecodePaddingMode, GeneralPurpose, GeneralPurposeConfig},
 };
 
-use super::{Layout, json, text};
+use super::{Layout, text};
 use crate::{
-    BadEvent, Result,
+    BadEvent, Result, Source, json,
     names::quoted,
-    outbox::Source,
     row::{Row, message, types},
 };
 

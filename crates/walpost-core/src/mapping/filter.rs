@@ -15,7 +15,12 @@ const DEEPEST: usize = 32;
 
 #[derive(Clone, Debug, Deserialize)]
 #[serde(try_from = "String")]
-pub struct Filter(Condition<Named>);
+pub struct Filter {
+    text: String,
+    condition: Condition<Named>,
+}
+
+pub type BoundFilter = Condition<Bound>;
 
 #[derive(Clone, Debug)]
 pub enum Condition<Operand> {
@@ -32,7 +37,7 @@ impl TryFrom<String> for Filter {
     fn try_from(text: String) -> Result<Self, String> {
         let mut parser = Parser { rest: &text, depth: 0 };
         let parsed = parser.any().and_then(|condition| match parser.rest.trim() {
-            "" => Ok(Self(condition)),
+            "" => Ok(Self { text: text.clone(), condition }),
             rest => Err(format!("{rest:?} is left over")),
         });
         parsed.map_err(|why| format!("in the filter, {why}; it knows =, <>, IN, IS NULL, NOT, AND and OR"))
@@ -40,8 +45,13 @@ impl TryFrom<String> for Filter {
 }
 
 impl Filter {
-    pub(super) fn bind(&self, layout: Layout) -> Result<Condition<Bound>> {
-        self.0.bind(layout)
+    /// As the config has it.
+    pub fn text(&self) -> &str {
+        &self.text
+    }
+
+    pub(crate) fn bind(&self, layout: Layout) -> Result<BoundFilter> {
+        self.condition.bind(layout)
     }
 }
 

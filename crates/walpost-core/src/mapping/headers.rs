@@ -7,14 +7,14 @@ use serde::{
     de::{MapAccess, Visitor},
 };
 
-use super::{Layout, Template, json, template::BoundTemplate, text};
-use crate::{BadEvent, Field, Headers, Result, outbox::Source, row::Row};
+use super::{Layout, Template, template::BoundTemplate, text};
+use crate::{BadEvent, Field, Headers, Result, Source, json, row::Row};
 
 const TRACE_HEADERS: [&str; 2] = ["traceparent", "tracestate"];
 
 /// Names and templates, in the order in which they were written.
 #[derive(Clone, Debug)]
-pub struct HeaderTemplates(pub(super) Vec<(String, Template)>);
+pub struct HeaderTemplates(pub(crate) Vec<(String, Template)>);
 
 impl<'de> Deserialize<'de> for HeaderTemplates {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {

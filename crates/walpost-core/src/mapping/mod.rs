@@ -5,8 +5,6 @@ mod cloudevents;
 mod expression;
 mod filter;
 mod headers;
-pub mod json;
-mod mapper;
 mod template;
 mod templates;
 pub mod text;
@@ -14,15 +12,14 @@ pub mod text;
 use std::{cell::RefCell, collections::BTreeSet, fmt::Debug};
 
 pub use cloudevents::CloudEvents;
+pub(crate) use filter::BoundFilter;
 pub use filter::Filter;
 pub use headers::{HeaderTemplates, HeadersFrom};
-pub use mapper::Mapper;
 pub use template::Template;
 pub use templates::Templates;
 
 use crate::{
-    BadEvent, Error, Record, Result, nearest,
-    outbox::Source,
+    BadEvent, Error, Record, Result, Source, nearest,
     row::{self, Column, Row},
 };
 
@@ -52,9 +49,9 @@ pub struct Layout<'a> {
     pub source: &'a Source,
     pub columns: &'a [Column],
     /// The table may have gained columns since, so a missing one need not be a typo.
-    older: bool,
+    pub(crate) older: bool,
     /// Collects the columns that are looked up.
-    used: Option<&'a RefCell<BTreeSet<usize>>>,
+    pub(crate) used: Option<&'a RefCell<BTreeSet<usize>>>,
 }
 
 impl<'a> Layout<'a> {

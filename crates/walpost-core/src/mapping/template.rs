@@ -60,7 +60,7 @@ impl TryFrom<String> for Template {
 
 impl Template {
     /// For the templates that walpost itself supplies.
-    pub(super) fn fixed(text: &str) -> Self {
+    pub(crate) fn fixed(text: &str) -> Self {
         text.parse().expect("a built-in template is valid")
     }
 

@@ -4,40 +4,19 @@ use super::{
     CloudEvents, Encoder, HeaderTemplates, HeadersFrom, Layout, Mapping, Template, Unrepeatable,
     cloudevents::CloudEventsEncoder, headers::HeaderEncoder, template::BoundTemplate, text,
 };
-use crate::{BadEvent, Field, Record, Result, outbox::OutboxConfig, row::Row};
+use crate::{BadEvent, Field, Record, Result, row::Row};
 
 #[derive(Debug)]
 pub struct Templates {
-    topic: Template,
-    key: Template,
-    value: Template,
-    headers: HeaderTemplates,
-    headers_from: Option<HeadersFrom>,
-    partition: Template,
-    partition_key: Template,
-    timestamp: Template,
-    cloudevents: Option<CloudEvents>,
-}
-
-impl Templates {
-    /// What `config` leaves out fits Debezium's usual table.
-    pub fn new(config: &OutboxConfig) -> Self {
-        let or =
-            |given: &Option<Template>, default| given.clone().unwrap_or_else(|| Template::fixed(default));
-        let headers =
-            || ["id", "type"].map(|name| (name.to_owned(), Template::fixed(&format!("{{{name}}}"))));
-        Self {
-            topic: or(&config.topic, "outbox.event.{aggregatetype}"),
-            key: or(&config.key, "{aggregateid}"),
-            value: or(&config.value, "{payload}"),
-            headers: config.headers.clone().unwrap_or_else(|| HeaderTemplates(headers().into())),
-            headers_from: config.headers_from.clone(),
-            partition: or(&config.partition, ""),
-            partition_key: or(&config.partition_key, ""),
-            timestamp: or(&config.timestamp, ""),
-            cloudevents: config.cloudevents.clone(),
-        }
-    }
+    pub topic: Template,
+    pub key: Template,
+    pub value: Template,
+    pub headers: HeaderTemplates,
+    pub headers_from: Option<HeadersFrom>,
+    pub partition: Template,
+    pub partition_key: Template,
+    pub timestamp: Template,
+    pub cloudevents: Option<CloudEvents>,
 }
 
 impl Mapping for Templates {

@@ -2,8 +2,8 @@
 
 use proptest::{collection::vec, prelude::*, sample::select};
 use walpost_core::{
-    Record,
-    mapping::{Filter, Mapper, Template},
+    Mapper, Record,
+    mapping::{Filter, Template},
     outbox::{Outbox, OutboxConfig},
     row::{Column, OwnedRow, types},
 };

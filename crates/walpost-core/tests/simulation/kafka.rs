@@ -4,7 +4,7 @@ use std::collections::{HashSet, VecDeque};
 
 use walpost_core::{
     Error, Position, Result,
-    engine::confirm::{Acknowledged, Batch, Committed, Ledger},
+    engine::confirm::{Acknowledged, Batch, Batches, Committed},
     formats::log::{StateReader, StateRecord, StateWriter, Stored},
 };
 
@@ -58,7 +58,7 @@ impl Kafka {
 pub struct Sink {
     pub epoch: u32,
     pub stored: Option<Committed>,
-    ledger: Ledger,
+    batches: Batches,
     in_flight: [VecDeque<(Record, Batch)>; PARTITIONS],
     /// The sealed batch's state, and whether more than its checkpoint has changed.
     state: (Vec<StateRecord>, bool),
@@ -72,16 +72,16 @@ impl Sink {
 
     pub fn send(&mut self, record: Record, world: &mut World) -> Result<()> {
         // One producer has one transaction at a time.
-        while world.exactly_once && self.ledger.is_sealed() {
+        while world.exactly_once && self.batches.is_sealed() {
             self.progress(world)?;
         }
-        self.in_flight[record.row % PARTITIONS].push_back((record, self.ledger.admit()));
+        self.in_flight[record.row % PARTITIONS].push_back((record, self.batches.admit()));
         Ok(())
     }
 
     pub fn seal(&mut self, records: Vec<StateRecord>, entries_changed: bool) {
         self.state = (records, entries_changed);
-        self.ledger.seal();
+        self.batches.seal();
     }
 
     /// A partition takes a record, or the commit makes a step.
@@ -91,10 +91,10 @@ impl Sink {
         }
         match self.committing.take() {
             Some(acknowledged) => {
-                assert!(self.ledger.acknowledged().is_none(), "a batch would be committed twice");
+                assert!(self.batches.acknowledged().is_none(), "a batch would be committed twice");
                 self.commit(acknowledged, world)?;
             }
-            None => self.committing = self.ledger.acknowledged(),
+            None => self.committing = self.batches.acknowledged(),
         }
         Ok(())
     }
@@ -111,7 +111,7 @@ impl Sink {
             }
             world.deliver(record);
         }
-        self.ledger.acknowledge(batch, 1);
+        self.batches.acknowledge(batch, 1);
         Ok(())
     }
 
@@ -128,7 +128,7 @@ impl Sink {
             world.kafka.checkpoints.extend(records);
         }
         world.may_fail(100, "a commit's reply is lost")?;
-        self.stored = Some(self.ledger.stored(acknowledged));
+        self.stored = Some(self.batches.stored(acknowledged));
         Ok(())
     }
 

@@ -7,11 +7,10 @@ use std::{
 };
 
 use walpost_core::{
-    Error, Lsn, Moment, Result,
+    Error, Lsn, Mapper, Moment, Result,
     decoder::{Change, Decoder, Event},
     engine::{Action, Duty, End, Engine},
     guards::Observed,
-    mapping::Mapper,
     outbox::Outbox,
     row::{OwnedRow, Row},
 };

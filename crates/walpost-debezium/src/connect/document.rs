@@ -4,7 +4,7 @@
 use std::ops::Range;
 
 use foldhash::HashMap;
-use walpost_core::{LARGEST_EVENT, mapping::json};
+use walpost_core::{LARGEST_EVENT, json};
 use xxhash_rust::xxh3::xxh3_128;
 
 use super::{java, put};

@@ -16,7 +16,7 @@ use serde::Serialize;
 use toml::Table;
 use tracker::PropertyTracker;
 use transforms::Chain;
-use walpost_core::{Error, Result, TableName, outbox::Source};
+use walpost_core::{Error, Result, Source, TableName};
 
 use crate::{DebeziumConfig, connect::Modes, router::Router};
 

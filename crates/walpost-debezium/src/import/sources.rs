@@ -1,7 +1,7 @@
 //! Turns the connector's lists of tables and message prefixes into `[[outbox]]` sections.
 
 use toml::Table;
-use walpost_core::{TableName, outbox::Source};
+use walpost_core::{Source, TableName};
 
 use super::{Notes, tracker::PropertyTracker};
 

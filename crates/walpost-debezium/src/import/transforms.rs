@@ -1,6 +1,6 @@
 //! Reads the connector's chain of transforms into the `[debezium]` section.
 
-use walpost_core::outbox::Source;
+use walpost_core::Source;
 
 use super::{sources::first_topic, tracker::PropertyTracker};
 use crate::{

@@ -3,8 +3,8 @@
 use std::ops::Range;
 
 use walpost_core::{
-    BadEvent, Error, Result,
-    mapping::{Layout, json},
+    BadEvent, Error, Result, json,
+    mapping::Layout,
     row::{Row, message, types},
 };
 

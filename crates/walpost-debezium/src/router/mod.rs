@@ -9,9 +9,8 @@ use fields::{Fields, Wanted};
 use topics::Topics;
 use uuid::Uuid;
 use walpost_core::{
-    BadEvent, Error, Headers, Record, Result,
+    BadEvent, Error, Headers, Record, Result, Source,
     mapping::{Encoder, Layout, Mapping, Unrepeatable, text},
-    outbox::Source,
     row::{Row, types},
 };
 

@@ -56,7 +56,7 @@ impl AtLeastOnce {
 
     /// A consumer sees a record once it is acknowledged.
     pub fn is_delivered(&self, in_flight: &InFlight) -> bool {
-        in_flight.ledger.outstanding() == 0
+        in_flight.batches.outstanding() == 0
     }
 
     /// Notes a record for a partition, and says whether it must wait for all reports first.
@@ -82,7 +82,7 @@ impl AtLeastOnce {
     }
 
     pub fn enqueue(&mut self, record: &Record, partition: i32, in_flight: &mut InFlight) -> KafkaResult<()> {
-        let batch = in_flight.ledger.admit();
+        let batch = in_flight.batches.admit();
         in_flight.bytes += self.idempotent.enqueue(record, partition, batch)?;
         Ok(())
     }
@@ -105,7 +105,7 @@ impl AtLeastOnce {
         let of_events = self.idempotent.take_reports();
         let has_event_reports = of_events.bytes > 0;
         in_flight.count(of_events);
-        if has_event_reports && in_flight.ledger.outstanding() == 0 {
+        if has_event_reports && in_flight.batches.outstanding() == 0 {
             self.round += 1;
         }
         if let Some(sent) = &mut self.sent_state {
@@ -116,7 +116,7 @@ impl AtLeastOnce {
 
     /// Sends the sealed batch's state once its events are acknowledged, and commits once that is too.
     pub fn advance(&mut self, in_flight: &mut InFlight) -> KafkaResult<()> {
-        if let Some(acknowledged) = in_flight.ledger.acknowledged() {
+        if let Some(acknowledged) = in_flight.batches.acknowledged() {
             let records = std::mem::take(&mut self.unsent_state);
             for record in &records {
                 self.transactions.enqueue(record, 0, Batch::default())?;

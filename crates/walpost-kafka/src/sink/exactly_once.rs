@@ -13,7 +13,7 @@ pub struct ExactlyOnce {
 impl ExactlyOnce {
     /// Whether the next record must wait, because it would land in the sealed batch's transaction.
     pub fn is_paused(&self, in_flight: &InFlight) -> bool {
-        in_flight.ledger.is_sealed()
+        in_flight.batches.is_sealed()
     }
 
     /// A consumer sees a record once its transaction has committed.
@@ -22,7 +22,7 @@ impl ExactlyOnce {
     }
 
     pub fn enqueue(&mut self, record: &Record, partition: i32, in_flight: &mut InFlight) -> KafkaResult<()> {
-        let batch = in_flight.ledger.admit();
+        let batch = in_flight.batches.admit();
         in_flight.bytes += self.transactions.enqueue(record, partition, batch)?;
         Ok(())
     }
@@ -38,7 +38,7 @@ impl ExactlyOnce {
 
     /// Commits the sealed batch once all its records are acknowledged.
     pub fn advance(&mut self, in_flight: &mut InFlight) {
-        if let Some(acknowledged) = in_flight.ledger.acknowledged() {
+        if let Some(acknowledged) = in_flight.batches.acknowledged() {
             self.transactions.start_commit(acknowledged, in_flight);
         }
     }

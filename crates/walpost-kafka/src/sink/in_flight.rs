@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use tokio::time::Instant;
-use walpost_core::engine::confirm::{Acknowledged, Batch, Committed, Ledger};
+use walpost_core::engine::confirm::{Acknowledged, Batch, Batches, Committed};
 
 use super::{producer::Reports, refusals::Failure};
 
@@ -11,7 +11,7 @@ use super::{producer::Reports, refusals::Failure};
 pub const STALL_LIMIT: Duration = Duration::from_secs(20);
 
 pub struct InFlight {
-    pub ledger: Ledger,
+    pub batches: Batches,
     /// The memory of the records that await their reports.
     pub bytes: usize,
     /// The reports that were errors. One is enough to end the sink.
@@ -25,7 +25,7 @@ pub struct InFlight {
 impl InFlight {
     pub fn new() -> Self {
         Self {
-            ledger: Ledger::default(),
+            batches: Batches::default(),
             bytes: 0,
             failures: Vec::new(),
             stored: None,
@@ -35,7 +35,7 @@ impl InFlight {
 
     /// Whether Kafka owes a report or a commit.
     pub fn is_waiting(&self) -> bool {
-        self.ledger.is_sealed() || self.ledger.outstanding() > 0
+        self.batches.is_sealed() || self.batches.outstanding() > 0
     }
 
     /// Starts the stall clock, unless it is running.
@@ -45,10 +45,10 @@ impl InFlight {
         }
     }
 
-    /// Takes in the reports of records that the ledger has admitted.
+    /// Takes in the reports of records that were admitted to a batch.
     pub fn count(&mut self, reports: Reports) {
-        self.ledger.acknowledge(Batch(false), reports.acknowledged[0]);
-        self.ledger.acknowledge(Batch(true), reports.acknowledged[1]);
+        self.batches.acknowledge(Batch(false), reports.acknowledged[0]);
+        self.batches.acknowledge(Batch(true), reports.acknowledged[1]);
         self.failures.extend(reports.failures);
         self.bytes -= reports.bytes;
         if reports.bytes > 0 {
@@ -58,6 +58,6 @@ impl InFlight {
 
     /// Kafka has committed the sealed batch.
     pub fn mark_stored(&mut self, acknowledged: Acknowledged) {
-        self.stored = Some(self.ledger.stored(acknowledged));
+        self.stored = Some(self.batches.stored(acknowledged));
     }
 }

@@ -1,4 +1,4 @@
-//! Sends records to Kafka in batches, and commits the relay's state with each, by the ledger's rules.
+//! Sends records to Kafka in batches, and commits the relay's state with each, by the rules of `confirm`.
 //!
 //! This file seals and commits a batch, and `sending` fills it. How a batch and its state become
 //! durable is in `exactly_once` and `at_least_once`.
@@ -89,7 +89,7 @@ impl<'a> Sink<'a> {
 
     /// Whether a sealed batch has yet to be stored. No other can be sealed until then.
     pub fn is_committing(&self) -> bool {
-        self.in_flight.ledger.is_sealed()
+        self.in_flight.batches.is_sealed()
     }
 
     /// Whether a consumer can see every record that was sent.
@@ -110,7 +110,7 @@ impl<'a> Sink<'a> {
         self.mode
             .add_state(receipts.chain(state).collect(), &mut self.in_flight)
             .map_err(|error| self.failure(Sending::Rejected(&error)))?;
-        self.in_flight.ledger.seal();
+        self.in_flight.batches.seal();
         self.advance()
     }
 

@@ -16,7 +16,7 @@ use crate::context::ACL_HELP;
 /// What became of a record.
 #[derive(Clone, Debug)]
 pub enum Outcome {
-    /// It is in the ledger's open batch.
+    /// It is in the open batch.
     Sent,
     /// It can never be sent as it is.
     Bad(BadEvent),

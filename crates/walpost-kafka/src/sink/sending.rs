@@ -124,7 +124,7 @@ impl Sink<'_> {
 
     /// Waits until every record has its report.
     async fn flush(&mut self) -> Result<()> {
-        while self.in_flight.ledger.outstanding() > 0 {
+        while self.in_flight.batches.outstanding() > 0 {
             self.progress().await?;
         }
         Ok(())

@@ -6,7 +6,7 @@ pub mod sweep;
 use std::{collections::BTreeMap, time::Duration};
 
 use tokio::{sync::mpsc, time::sleep};
-use walpost_core::{Result, mapping::Mapper, row::Row};
+use walpost_core::{Mapper, Result, row::Row};
 use walpost_postgres::{
     Connection, Primary,
     cleanup::{self, DeliveredRows},

@@ -8,11 +8,10 @@ use tokio::{
 };
 use tracing::{info, warn};
 use walpost_core::{
-    Error, Result,
+    Error, Mapper, Result,
     decoder::{Change, Decoder, Event},
     engine::{Action, Duty, End, Engine, confirm::Confirmable},
     formats::{letter::Letter, mark::Mark},
-    mapping::Mapper,
     row::Row,
 };
 use walpost_postgres::{

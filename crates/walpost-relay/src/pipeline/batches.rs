@@ -3,7 +3,7 @@
 use std::time::{Duration, Instant};
 
 use tokio::time::sleep_until;
-use walpost_core::{Result, formats::state::Cursor, mapping::Mapper, row::Row};
+use walpost_core::{Mapper, Result, formats::state::Cursor, row::Row};
 use walpost_postgres::{Connection, scan::Scan};
 
 use super::{

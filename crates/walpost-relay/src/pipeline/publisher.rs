@@ -3,9 +3,8 @@
 use jiff::Timestamp;
 use tracing::warn;
 use walpost_core::{
-    Error, Result,
+    Error, Mapper, Result,
     formats::letter::{self, Body, Letter},
-    mapping::Mapper,
     outbox::OnBadEvent,
     row::Row,
 };

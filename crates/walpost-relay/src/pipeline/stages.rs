@@ -1,6 +1,6 @@
 //! Takes a row to a judged record.
 
-use walpost_core::{BadEvent, Record, admit_topic, mapping::Mapper, row::Row};
+use walpost_core::{BadEvent, Mapper, Record, admit_topic, row::Row};
 
 use crate::Relay;
 

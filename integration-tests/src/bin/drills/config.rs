@@ -166,12 +166,21 @@ impl Drill {
         self.move_service(|service| service.name = Some(name))
     }
 
+    pub fn move_back(&mut self) -> Verdict<bool> {
+        let Some(Service { name, slot, .. }) = self.former.clone() else { return Ok(false) };
+        self.move_service(|service| {
+            service.name = name;
+            service.slot = slot;
+        })
+    }
+
     fn move_service(&mut self, change: impl FnOnce(&mut Service)) -> Verdict<bool> {
         // A publication that is dropped takes with it the mark by which the relay is known.
         if !self.established || self.moved || self.has_cause(CauseKind::PublicationDropped) {
             return Ok(false);
         }
         self.reconfigure(|drill| {
+            drill.former = Some(drill.main.clone());
             change(&mut drill.main);
             drill.moved = true;
         })

@@ -56,6 +56,8 @@ pub struct Drill {
 
     pub outboxes: BTreeMap<Id, Outbox>,
     pub main: Service,
+    /// The main service before it last moved.
+    pub former: Option<Service>,
     pub second: Option<Service>,
     /// The main service's. It keeps this name when the slot changes.
     pub publication: String,
@@ -132,6 +134,7 @@ impl Drill {
             outboxes: Id::ALL.map(|id| (id, Outbox::new(id))).into(),
             publication: main.slot.clone(),
             main,
+            former: None,
             second: None,
             relay: None,
             established: false,
@@ -210,6 +213,7 @@ impl Drill {
             }
             ChangeSlot => self.change_slot()?,
             ChangeName => self.change_name()?,
+            MoveBack => self.move_back()?,
             DrainSecondService { on_same_slot } => self.drain_second_service(on_same_slot)?,
 
             Write(id, count) => self.write(id, count, Unusual::default()),

@@ -188,10 +188,16 @@ impl Generator {
             12..14 => ChangeName,
             _ => DrainSecondService { on_same_slot: self.rng.bool() },
         };
-        if matches!(action, ChangeSlot | ChangeName) {
+        let moves = matches!(action, ChangeSlot | ChangeName);
+        if moves {
             self.maybe_interrupt_recover();
         }
         self.push(action);
+        if moves && self.one_in(3) {
+            self.push(if self.running { CatchUp } else { Drain(None) });
+            self.step();
+            self.push(MoveBack);
+        }
     }
 
     fn write(&mut self) {

@@ -130,6 +130,8 @@ pub enum Action {
     SwitchDelivery,
     ChangeSlot,
     ChangeName,
+    /// To the slot and the name from before the last of those changes.
+    MoveBack,
     DrainSecondService {
         on_same_slot: bool,
     },

@@ -5,7 +5,7 @@
 
 use foldhash::{HashMap, HashSet};
 use serde::Serialize;
-use walpost_core::{Error, Result, formats::letter::SetAside, mapping::Mapper, row::Row};
+use walpost_core::{Error, Mapper, Result, formats::letter::SetAside, row::Row};
 use walpost_kafka::{Cluster, partition, reader::OffsetRange};
 use walpost_postgres::{Connection, scan::Scan};
 

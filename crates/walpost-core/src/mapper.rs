@@ -5,10 +5,10 @@ use std::cell::RefCell;
 use sha2::{Digest, Sha256};
 use xxhash_rust::xxh3::Xxh3Default;
 
-use super::{Encoder, Layout, expression::Bound, filter::Condition, json};
 use crate::{
-    BadEvent, LARGEST_EVENT, Record, Result,
-    outbox::{AfterDelivery, Outbox, Source},
+    BadEvent, LARGEST_EVENT, Record, Result, Source, json,
+    mapping::{BoundFilter, Encoder, Layout},
+    outbox::{AfterDelivery, Outbox},
     row::{self, Column, Row, message},
 };
 
@@ -19,7 +19,7 @@ pub struct Mapper {
     pub key: Vec<usize>,
     /// The other columns that the mapping and the filter read, without the one that clean-up marks.
     pub hashed: Vec<usize>,
-    filter: Option<Condition<Bound>>,
+    filter: Option<BoundFilter>,
     /// An error here means that the layout does not fit the mapping. It is raised by the first row
     /// that is to be sent, so that all before that row are delivered.
     encoder: Result<Box<dyn Encoder>>,
@@ -148,7 +148,7 @@ impl Mapper {
     }
 }
 
-fn passes(filter: Option<&Condition<Bound>>, row: &Row) -> Result<bool, BadEvent> {
+fn passes(filter: Option<&BoundFilter>, row: &Row) -> Result<bool, BadEvent> {
     let outcome = filter.map_or(Ok(Some(true)), |filter| filter.holds(row));
     outcome.map(|outcome| outcome == Some(true)).map_err(|why| BadEvent(format!("the filter fails: {why}")))
 }
