@@ -137,7 +137,7 @@ fn a_pooler_in_between_is_named() {
 #[test]
 fn status_shows_the_leader_the_lag_and_the_dead_letters() {
     let scene = Scene::new(OUTBOX).with_config("[[outbox]]\non_bad_event = 'dead-letter'");
-    scene.walpost(&["status"]).exits(0).saying("there is no slot");
+    scene.walpost(&["status"]).exits(0).saying("this relay has no slot");
     let relay = scene.relay(&[]);
     scene.db.run("INSERT INTO outbox (aggregatetype) VALUES (NULL)");
     scene.caught_up();

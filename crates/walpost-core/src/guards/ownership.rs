@@ -118,22 +118,22 @@ impl Claims {
 
     /// What `recover` carries the state over from.
     pub fn predecessor(&self, stored: &Stored, seen: &Observed) -> Option<Predecessor> {
-        let claim = match (self.other_owner(stored, seen), stored) {
+        let begun = stored.iter().flatten().find(|state| !state.checkpoint.starting);
+        let claim = match (self.other_owner(stored, seen), begun) {
             (Some(owner), _) => Some(owner).filter(|owner| owner.overlaps(seen)),
-            (None, Some(Ok(state))) if !state.checkpoint.starting => {
-                let history = &state.checkpoint.history;
-                if !history.same_database(&seen.history) {
-                    return None;
+            (None, Some(state)) if !state.checkpoint.history.same_database(&seen.history) => None,
+            (None, Some(state)) => match self.successor(seen) {
+                None => {
+                    let slot = state.checkpoint.history.slot.clone();
+                    return (slot != seen.history.slot)
+                        .then(|| Predecessor { relay: self.relay.clone(), slot });
                 }
-                let other_slot = Predecessor { relay: self.relay.clone(), slot: history.slot.clone() };
-                match self.successor(seen) {
-                    None => return (other_slot.slot != seen.history.slot).then_some(other_slot),
-                    successor => successor,
-                }
-            }
-            (None, _) => {
-                self.of(&self.relay).filter(|own| own.is_from_here(seen)).or_else(|| self.left_behind(seen))
-            }
+                successor => successor,
+            },
+            (None, None) => match self.of(&self.relay).filter(|own| own.is_from_here(seen)) {
+                Some(own) => self.successor(seen).or(Some(own)),
+                None => self.left_behind(seen),
+            },
         }?;
         let slot = claim.slot.clone()?;
         let differs = claim.mark.relay != self.relay || slot != seen.history.slot;
@@ -157,10 +157,10 @@ impl Claims {
         })
     }
 
-    /// The relay that this one has become. A move takes the mark and the slot along, and leaves the
-    /// checkpoint under the old name.
+    /// The relay that this one has become. A move takes the slot and the full mark along. It leaves the
+    /// checkpoint under the old name, and a short mark that the role may no longer change.
     fn successor(&self, seen: &Observed) -> Option<&Claim> {
-        let has_moved = self.own().is_none() && seen.slot.is_none();
+        let has_moved = seen.slot.is_none() && self.own().is_none_or(|own| own.summary.is_none());
         self.with_same_outboxes(seen).find(|claim| has_moved && claim.mark.summary.is_some())
     }
 

@@ -42,6 +42,7 @@ const SITUATIONS: &[(&str, usize)] = &[
     ("a scan is finished", 50),
     ("a session asks for a restart", 20),
     ("a session stops cleanly", 50),
+    ("a slot that was lost in an outbox's absence is accepted", 3),
     ("a snapshot waits for a transaction", 1000),
     ("a standby takes over", 100),
     ("a start or a recovery is cut short", 50),

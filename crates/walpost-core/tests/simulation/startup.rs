@@ -183,6 +183,9 @@ fn accepted(alarm: &Alarm) -> &'static str {
         Alarm::Outbox { fault: Fault::Unpublished, .. } => "an unpublished table is accepted",
         Alarm::Outbox { fault: Fault::LeftOut, .. } => "a removed outbox is accepted",
         Alarm::Outbox { fault: Fault::PassedOver, .. } => "a passed-over table is accepted",
+        Alarm::Outbox { fault: Fault::Recorded(_), .. } => {
+            "a slot that was lost in an outbox's absence is accepted"
+        }
         _ => panic!("a false alarm: {alarm}"),
     }
 }
