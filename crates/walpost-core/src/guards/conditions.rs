@@ -8,7 +8,7 @@ use super::{
 };
 use crate::{
     Error, Result, Source,
-    formats::state::{Foreign, State},
+    formats::state::{Foreign, OutboxState, State},
 };
 
 /// The conditions that do not hold.
@@ -44,7 +44,10 @@ pub fn evaluate(state: &State, seen: &Observed) -> Findings {
     let publication = publication_alarm(state, seen);
     for (at, outbox) in state.outboxes.iter().enumerate() {
         let fault = if at >= seen.sources.len() {
-            (!outbox.has_left()).then_some(Fault::LeftOut)
+            let misnamed = misnamed(state, seen, outbox);
+            let is_left_out = !outbox.has_left() && misnamed.is_none();
+            findings.refusals.extend(misnamed);
+            is_left_out.then_some(Fault::LeftOut)
         } else if outbox.begins.is_none() {
             findings.refusals.extend(table_of(state, seen, at).and_then(|table| table_refusal(table, seen)));
             was_passed_over(state, seen, at).then_some(Fault::PassedOver)
@@ -59,6 +62,20 @@ pub fn evaluate(state: &State, seen: &Observed) -> Findings {
     }
     findings.alarms.extend(publication);
     findings
+}
+
+/// An outbox that the config lacks was most likely meant by a section whose table does not exist.
+fn misnamed(state: &State, seen: &Observed, outbox: &OutboxState) -> Option<Error> {
+    let table = seen.table(outbox.table().filter(|_| !outbox.has_left())?)?;
+    let mut sections = seen.sources.iter().zip(&state.outboxes);
+    let ((missing, _), _) = sections.find(|((source, named), known)| {
+        matches!(source, Source::Table(_)) && named.is_none() && known.table().is_none()
+    })?;
+    Some(
+        Error::config(format!("table {missing} does not exist"))
+            .detail(format!("the relay has been reading table {}, which the config lacks", table.name))
+            .help(format!("set table = \"{}\" in that [[outbox]] section, or create the table", table.name)),
+    )
 }
 
 /// Refuses a slot of that name which this relay cannot read.

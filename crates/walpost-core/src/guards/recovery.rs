@@ -66,7 +66,10 @@ fn record_gap(state: &mut State, at: usize, causes: &[&Alarm], mended: &Mended) 
     if has(&[Fault::PassedOver, Fault::Replaced]) {
         for foreign in passed_over_of(state, mended.seen, at) {
             let first = state.passed_over[&foreign].clone();
-            from = from.zip(first).map(|(a, b)| if a.lsn <= b.lsn { a } else { b });
+            // What came before an outbox left is delivered, or lies in an earlier gap.
+            if !state.outboxes[at].has_left() {
+                from = from.zip(first).map(|(a, b)| if a.lsn <= b.lsn { a } else { b });
+            }
             if foreign != Foreign::OtherPrefixes {
                 state.passed_over.remove(&foreign);
             }

@@ -6,7 +6,7 @@ use crate::{
     config::Who,
     drill::Drill,
     history::Id,
-    journal::{Gap, Snapshot, Time, Verdict, fail},
+    journal::{CauseKind, Gap, Snapshot, Time, Verdict, fail},
 };
 
 impl Drill {
@@ -29,6 +29,10 @@ impl Drill {
         let finished = self.walpost(Who::Main, &["gaps", "list", "--json"], None)?.finished;
         if finished.stderr.contains("unrecognized subcommand") {
             return Ok(None);
+        }
+        // A running relay can catch up in the moment before the broker deletes its checkpoint.
+        if self.has_cause(CauseKind::CheckpointLost) && finished.stderr.contains("no readable checkpoint") {
+            return Ok(Some(Vec::new()));
         }
         let (0, Ok(listed)) = (finished.code, serde_json::from_str::<Vec<Value>>(&finished.stdout)) else {
             return fail("the gaps cannot be listed", finished.stderr);

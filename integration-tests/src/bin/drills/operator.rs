@@ -111,6 +111,12 @@ impl Drill {
             self.service(who).publication = rest.split('"').next().map(str::to_owned);
             understood = true;
         }
+        for outbox in self.outboxes.values_mut() {
+            if help.contains(&format!("set table = \"{}\"", outbox.table)) {
+                outbox.configured_table.clone_from(&outbox.table);
+                understood = true;
+            }
+        }
         if help.contains("--backfill") {
             let choice =
                 [Backfill::None, Backfill::Pending, Backfill::All, Backfill::All][self.rng.usize(..4)];

@@ -120,6 +120,19 @@ fn a_renamed_outbox_raises_no_alarm_and_loses_nothing() {
 }
 
 #[test]
+fn a_name_that_no_table_has_is_a_mistake_in_the_config_and_no_loss() {
+    let mut scene = Scene::new(OUTBOX).begun();
+    commit(&scene, "outbox", 1..=1, DeletedAtOnce);
+    scene.db.run("ALTER TABLE outbox RENAME TO events");
+    scene.configure("[[outbox]]\ntable = 'evnets'");
+    scene.walpost(&["run", "--drain"]).exits(2).saying("public.evnets").saying(r#"table = "public.events""#);
+    scene.walpost(&["recover", "--accept-gap"]).exits(2);
+    scene.configure("[[outbox]]\ntable = 'events'");
+    scene.drain(&[]);
+    assert_eq!(scene.ids(), [1]);
+}
+
+#[test]
 fn clean_up_follows_a_renamed_outbox() {
     each(Relay::BOTH, |state| {
         let scene = Scene::new(OUTBOX).with_config("[[outbox]]\nafter_delivery = 'delete'");
