@@ -77,8 +77,9 @@ async fn take_over<'a>(
     let mut survey = servers.survey(&latest.stored).await?;
     let mut writer = latest.writer.clone();
     if let Err(error) = survey.require_sound(&latest.stored) {
-        // Damage to a clone is no reason to halt the original.
+        // Damage to a clone is no reason to halt the original, and a former name must claim nothing.
         let is_ours = latest.state().is_some_and(|state| is_written_here(state, &survey.seen))
+            && survey.claims.require_own(&latest.stored, &survey.seen).is_ok()
             && !survey.verdict.findings.alarms.iter().any(Alarm::voids_positions);
         let guards::Verdict { state, findings, .. } = &mut survey.verdict;
         if is_ours && guards::record_damage(state, &findings.alarms) {

@@ -131,10 +131,10 @@ impl Drill {
             return Ok(false);
         }
         self.cause(CauseKind::Catalog, &[id]);
-        self.alter_publication(&format!("DROP TABLE {table}"));
+        self.alter_publication(&format!("DROP TABLE ONLY {table}"));
         self.writer.write_to_all();
         if undo {
-            self.alter_publication(&format!("ADD TABLE {table}"));
+            self.alter_publication(&format!("ADD TABLE ONLY {table}"));
         }
         Ok(true)
     }
