@@ -4,6 +4,7 @@
 pub mod decoder;
 pub mod engine;
 mod error;
+pub mod evidence;
 pub mod formats;
 pub mod guards;
 pub mod json;
@@ -20,7 +21,7 @@ mod snapshot;
 mod source;
 
 pub use error::{BadEvent, Error, ErrorKind, Origin, Result, nearest};
-pub use mapper::Mapper;
+pub use mapper::{Mapper, describe_key};
 pub use names::{RelayName, SlotName, TableName, admit_topic, check_topic, quote_identifier};
 pub use position::{Commit, Lsn, Position, Transaction};
 pub use record::{Field, Headers, LARGEST_EVENT, Record};

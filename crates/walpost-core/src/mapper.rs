@@ -1,14 +1,11 @@
 //! An outbox bound to one layout. Streamed, scanned and redriven rows all pass through it.
 
-use std::cell::RefCell;
-
-use sha2::{Digest, Sha256};
-use xxhash_rust::xxh3::Xxh3Default;
+use std::{cell::RefCell, fmt::Display};
 
 use crate::{
     BadEvent, LARGEST_EVENT, Record, Result, Source, json,
     mapping::{BoundFilter, Encoder, Layout},
-    outbox::{AfterDelivery, Outbox},
+    outbox::Outbox,
     row::{self, Column, Row, message},
 };
 
@@ -47,10 +44,7 @@ impl Mapper {
         };
         let key: Vec<_> =
             key.iter().map(|name| row::find(&columns, name)).collect::<Option<_>>().unwrap_or_default();
-        let marked = match &outbox.after_delivery {
-            AfterDelivery::Mark { column, .. } => row::find(&columns, column),
-            _ => None,
-        };
+        let marked = outbox.mark().and_then(|column| row::find(&columns, column));
         let hashed = used.take().into_iter().filter(|at| !key.contains(at) && Some(*at) != marked).collect();
         Self { outbox: outbox.clone(), columns, key, hashed, filter, encoder, memo: json::Memo::default() }
     }
@@ -90,18 +84,10 @@ impl Mapper {
 
     /// Identifies the row by its key, or by all its cells if it has none.
     pub fn identity(&self, row: &Row) -> u128 {
-        let mut hasher = Xxh3Default::new();
-        // Dead letters store it, so it is spelt out and not left to `Hash`.
-        let add = |at| {
-            let cell = row.cell(at);
-            hasher.update(&cell.map_or(u64::MAX, |cell| cell.len() as u64).to_le_bytes());
-            hasher.update(cell.unwrap_or_default());
-        };
         match self.key.as_slice() {
-            [] => (0..row.width()).for_each(add),
-            key => key.iter().copied().for_each(add),
+            [] => row.digest(0..row.width()),
+            key => row.digest(key.iter().copied()),
         }
-        hasher.digest128()
     }
 
     /// [`Self::identity`] as text.
@@ -109,22 +95,13 @@ impl Mapper {
         format!("{:032x}", self.identity(row))
     }
 
-    /// Tells the row from a later one with the same key: 64 bits of the SHA-256 of its key and its
-    /// [`Self::hashed`] columns, in hex. Receipts store it, and clean-up computes the same in SQL.
+    /// Tells the row from a later one with the same key.
     pub fn row_hash(&self, row: &Row) -> String {
-        let mut hasher = Sha256::new();
-        for &at in self.key.iter().chain(&self.hashed) {
-            let cell = row.cell(at);
-            hasher.update(if cell.is_none() { b"1" } else { b"0" });
-            hasher.update(cell.unwrap_or_default());
-            // PostgreSQL's text never holds a NUL.
-            hasher.update(b"\0");
-        }
-        const_hex::encode(&hasher.finalize()[..8])
+        row.sha256(self.key.iter().chain(&self.hashed))
     }
 
     /// The names of `columns`, such as [`Self::key`].
-    pub fn names(&self, columns: &[usize]) -> impl Iterator<Item = &String> {
+    pub fn names<'a>(&'a self, columns: &'a [usize]) -> impl Iterator<Item = &'a String> + Clone {
         columns.iter().map(|&at| &self.columns[at].name)
     }
 
@@ -135,17 +112,22 @@ impl Mapper {
             Source::Table(_) => row::find(&self.columns, "id").and_then(|at| row.text(at)),
             Source::Messages(_) => message_id(row),
         };
-        let key = self
-            .key
-            .iter()
-            .map(|&at| format!("{}={}", self.columns[at].name, row.text(at).unwrap_or_default()));
-        let named: Vec<_> = key.chain(id.map(|id| format!("id={id}"))).collect();
-        match (named.as_slice(), row.commit) {
-            ([], Some(commit)) => format!("at {}", commit.position()),
-            ([], None) => "without a key".into(),
-            _ => named.join(" ").chars().take(200).flat_map(char::escape_debug).collect(),
+        match (id, row.commit) {
+            (Some(id), _) => describe_key([("id", id.as_bytes())]),
+            _ if !self.key.is_empty() => describe_key(
+                self.key.iter().map(|&at| (&self.columns[at].name, row.cell(at).unwrap_or_default())),
+            ),
+            (_, Some(commit)) => format!("at {}", commit.position()),
+            (_, None) => "without a key".into(),
         }
     }
+}
+
+/// Names a row by its key's columns and cells, as in `id=7`.
+pub fn describe_key<'a>(key: impl IntoIterator<Item = (impl Display, &'a [u8])>) -> String {
+    let named: Vec<_> =
+        key.into_iter().map(|(name, cell)| format!("{name}={}", String::from_utf8_lossy(cell))).collect();
+    named.join(" ").chars().take(200).flat_map(char::escape_debug).collect()
 }
 
 fn passes(filter: Option<&BoundFilter>, row: &Row) -> Result<bool, BadEvent> {

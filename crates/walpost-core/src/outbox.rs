@@ -178,6 +178,20 @@ impl Outbox {
         xxhash_rust::xxh3::xxh3_64(settings.to_string().as_bytes())
     }
 
+    /// Changes with the settings that make a row's record. It may also change with a release, which
+    /// only makes `verify` claim less.
+    pub fn mapping_hash(&self) -> u64 {
+        xxhash_rust::xxh3::xxh3_64(format!("{:?}", self.mapping).as_bytes())
+    }
+
+    /// The column that clean-up marks.
+    pub fn mark(&self) -> Option<&str> {
+        match &self.after_delivery {
+            AfterDelivery::Mark { column, .. } => Some(column),
+            _ => None,
+        }
+    }
+
     /// Whether each row is cleaned up as soon as Kafka has it.
     pub fn cleans_at_once(&self) -> bool {
         matches!(self.after_delivery, AfterDelivery::Delete | AfterDelivery::Mark { .. })

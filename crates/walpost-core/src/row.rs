@@ -3,6 +3,8 @@
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
+use sha2::{Digest, Sha256};
+use xxhash_rust::xxh3::Xxh3Default;
 
 use crate::{
     Commit,
@@ -138,6 +140,28 @@ impl<'a> Row<'a> {
 
     pub fn text(&self, column: usize) -> Option<String> {
         self.cell(column).map(|cell| String::from_utf8_lossy(cell).into_owned())
+    }
+
+    /// A hash of some cells. Dead letters store it, so it is spelt out and not left to `Hash`.
+    pub fn digest(&self, columns: impl Iterator<Item = usize>) -> u128 {
+        let mut hasher = Xxh3Default::new();
+        for cell in columns.map(|at| self.cell(at)) {
+            hasher.update(&cell.map_or(u64::MAX, |cell| cell.len() as u64).to_le_bytes());
+            hasher.update(cell.unwrap_or_default());
+        }
+        hasher.digest128()
+    }
+
+    /// 64 bits of the SHA-256 of some cells, in hex. Receipts store it, and clean-up computes the same in SQL.
+    pub fn sha256<'c>(&self, columns: impl Iterator<Item = &'c usize>) -> String {
+        let mut hasher = Sha256::new();
+        for cell in columns.map(|&at| self.cell(at)) {
+            hasher.update(if cell.is_none() { b"1" } else { b"0" });
+            hasher.update(cell.unwrap_or_default());
+            // PostgreSQL's text never holds a NUL.
+            hasher.update(b"\0");
+        }
+        const_hex::encode(&hasher.finalize()[..8])
     }
 
     pub fn width(&self) -> usize {

@@ -52,6 +52,11 @@ impl Snapshot {
         xid < self.xmax && !self.in_progress.contains(&xid)
     }
 
+    /// The transaction nearest to this snapshot that has these lower 32 bits.
+    pub fn widen(&self, xid: u32) -> u64 {
+        self.xmax.saturating_add_signed(i64::from(xid.wrapping_sub(self.xmax as u32) as i32))
+    }
+
     /// Shows no more than before, and fits into a checkpoint.
     pub fn shortened(mut self) -> Self {
         if let Some(&cut) = self.in_progress.iter().nth(MOST_IN_PROGRESS) {
@@ -63,9 +68,7 @@ impl Snapshot {
 
     /// Also shows those of `xids` that fit. They are the stream's, which have 32 bits.
     pub fn including(mut self, xids: impl IntoIterator<Item = u32>) -> Self {
-        let xmax = self.xmax;
-        let widened = |xid: u32| xmax.saturating_add_signed(i64::from(xid.wrapping_sub(xmax as u32) as i32));
-        for xid in xids.into_iter().map(widened).collect::<BTreeSet<_>>() {
+        for xid in xids.into_iter().map(|xid| self.widen(xid)).collect::<BTreeSet<_>>() {
             if xid < self.xmax {
                 self.in_progress.remove(&xid);
             } else if self.in_progress.len() as u64 + (xid - self.xmax) <= MOST_IN_PROGRESS as u64 {

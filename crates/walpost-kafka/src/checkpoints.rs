@@ -5,14 +5,14 @@ use std::ops::Range;
 
 use rdkafka::Message;
 use walpost_core::{
-    Result,
+    Error, Result,
     formats::{
         log::{self, CHECKPOINT_KEY, StateReader, StateWriter, Stored},
         state::State,
     },
 };
 
-use crate::{Cluster, reader::OffsetRange};
+use crate::{Cluster, TopicRules, reader::OffsetRange};
 
 /// A new leader writes a record with this key, to learn where the topic truly ends.
 pub(crate) const FENCE_KEY: &str = "fence";
@@ -49,7 +49,20 @@ struct TopicRecord {
 pub async fn ensure_topic(cluster: &Cluster) -> Result<bool> {
     // Only closed segments are compacted, so they are kept small.
     let config = [("cleanup.policy", "compact"), ("segment.bytes", "52428800")];
-    cluster.ensure_own(&cluster.kafka.name.checkpoint_topic(), &config).await
+    let topic = cluster.kafka.name.checkpoint_topic();
+    let made = cluster.ensure_own(&topic, &config).await?;
+    if !made && let Some(rules) = cluster.rules(&topic).await? {
+        require_lasting(&topic, &rules)?;
+    }
+    Ok(made)
+}
+
+pub fn require_lasting(topic: &str, rules: &TopicRules) -> Result<()> {
+    if rules.expires {
+        return Err(Error::config(format!("topic {topic} can drop records that walpost needs"))
+            .help("set its cleanup.policy to compact"));
+    }
+    Ok(())
 }
 
 /// The state as an onlooker sees it: it disturbs no one, and may be a commit behind.

@@ -5,12 +5,12 @@ use std::ops::Range;
 use foldhash::HashMap;
 use rdkafka::Message;
 use walpost_core::{
-    Error, Result,
+    Error, Lsn, Result,
     formats::letter::{self, Body, Letter, SetAside},
 };
 
 use crate::{
-    Cluster,
+    Cluster, TopicRules,
     reader::{BorrowedMessage, OffsetRange, header},
 };
 
@@ -26,7 +26,20 @@ pub struct StoredLetter {
 /// Creates the topic unless it was made in advance, and says whether it did.
 pub async fn ensure_topic(cluster: &Cluster) -> Result<bool> {
     let forever = [("cleanup.policy", "delete"), ("retention.ms", "-1"), ("retention.bytes", "-1")];
-    cluster.ensure_own(&cluster.kafka.name.dead_letter_topic(), &forever).await
+    let topic = cluster.kafka.name.dead_letter_topic();
+    let made = cluster.ensure_own(&topic, &forever).await?;
+    if !made && let Some(rules) = cluster.rules(&topic).await? {
+        require_lasting(&topic, &rules)?;
+    }
+    Ok(made)
+}
+
+pub fn require_lasting(topic: &str, rules: &TopicRules) -> Result<()> {
+    if rules.expires || rules.compacted {
+        return Err(Error::config(format!("topic {topic} can drop records that walpost needs"))
+            .help("set its cleanup.policy to delete, and its retention.ms and retention.bytes to -1"));
+    }
+    Ok(())
 }
 
 /// The topic's letters, each once and oldest first.
@@ -102,7 +115,9 @@ impl DeadLetters {
         else {
             return;
         };
-        if !self.places.contains_key(&letter.id) {
+        // A scanned row has no position, so a letter for its like after a redrive is another event's.
+        let is_copy = |&place: &usize| letter.commit.is_some() || !self.letters[place].redriven;
+        if !self.places.get(&letter.id).is_some_and(is_copy) {
             self.places.insert(letter.id.clone(), self.letters.len());
             self.letters.push(StoredLetter { letter, redriven: false, offsets: start..message.offset() + 1 });
         }
@@ -112,6 +127,28 @@ impl DeadLetters {
 /// The rows whose events are open letters.
 pub async fn set_aside(cluster: &Cluster) -> Result<SetAside> {
     Ok(SetAside::new(DeadLetters::read(cluster).await?.open().map(|stored| &stored.letter)))
+}
+
+/// The rows that were set aside for commits from `lsn` on, and perhaps some more. It reads backwards, so
+/// that a start does not grow with the topic.
+pub async fn set_aside_since(cluster: &Cluster, lsn: Lsn) -> Result<SetAside> {
+    let topic = cluster.kafka.name.dead_letter_topic();
+    let mut letters: Vec<Letter> = Vec::new();
+    if cluster.partitions(&topic).await?.is_some() {
+        let mut offsets = cluster.extent(&topic, 0).await?;
+        let mut window = 64;
+        while !offsets.is_empty() && !letters.iter().any(|letter| letter.is_below(lsn)) {
+            let start = offsets.start.max(offsets.end - window);
+            let range = vec![OffsetRange { partition: 0, offsets: start..offsets.end }];
+            let add = |letters: &mut Vec<_>, message: &BorrowedMessage| {
+                letters.extend(letter_in(message).and_then(Result::ok))
+            };
+            letters = cluster.fold(&topic, range, letters, add).await?;
+            offsets.end = start;
+            window *= 4;
+        }
+    }
+    Ok(SetAside::new(letters.iter()))
 }
 
 /// Reads the bodies of letters that lie close together.

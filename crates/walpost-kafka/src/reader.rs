@@ -2,7 +2,7 @@
 
 use std::{
     ops::{ControlFlow, Range},
-    sync::Arc,
+    sync::{Arc, Mutex},
     time::{Duration, Instant},
 };
 
@@ -23,7 +23,11 @@ use crate::{
 const STALL_LIMIT: Duration = Duration::from_secs(50);
 
 #[derive(Clone)]
-pub(crate) struct RangeReader(Arc<Detached<BaseConsumer<Context>>>);
+pub(crate) struct RangeReader {
+    consumer: Arc<Detached<BaseConsumer<Context>>>,
+    /// Held by whoever polls, since several tasks share the one assignment.
+    polling: Arc<Mutex<()>>,
+}
 
 /// Some offsets of one partition.
 #[derive(Clone, Debug)]
@@ -48,18 +52,19 @@ impl RangeReader {
             ("queued.min.messages", "10000"),
             ("receive.message.max.bytes", "134217728"),
         ]);
-        Ok(Self(Arc::new(Detached::new(
-            config.create_with_context(Context::new(kafka)).map_err(misconfigured)?,
-        ))))
+        let consumer = config.create_with_context(Context::new(kafka)).map_err(misconfigured)?;
+        Ok(Self { consumer: Arc::new(Detached::new(consumer)), polling: Arc::default() })
     }
 
     pub fn consumer(&self) -> &BaseConsumer<Context> {
-        &self.0
+        &self.consumer
     }
 
-    /// Hands the client's queued errors to its context.
+    /// Hands the client's queued errors to its context, unless a read is doing so.
     pub fn poll_errors(&self) {
-        while self.0.poll(Duration::from_millis(5)).is_some() {}
+        if let Ok(_polling) = self.polling.try_lock() {
+            while self.consumer.poll(Duration::from_millis(5)).is_some() {}
+        }
     }
 
     pub fn read(
@@ -68,6 +73,7 @@ impl RangeReader {
         mut open: Vec<OffsetRange>,
         mut each: impl FnMut(&BorrowedMessage) -> ControlFlow<()>,
     ) -> Result<()> {
+        let _polling = self.polling.lock().expect("no holder panics");
         let consumer = self.consumer();
         let failed = |error: KafkaError| consumer.context().failed(format!("read topic {topic}"), &error);
         open.retain(|range| !range.offsets.is_empty());

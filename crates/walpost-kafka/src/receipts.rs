@@ -1,39 +1,52 @@
 //! Reads the receipt topic, whose format is in [`walpost_core::formats::receipt`]. Only a
 //! [`Sink`](crate::Sink) writes it.
 
-use std::{ops::ControlFlow, time::Duration};
+use std::{
+    ops::{ControlFlow, Range},
+    time::Duration,
+};
 
 use rdkafka::Message;
-use walpost_core::{Error, Result, formats::receipt::Receipt};
+use walpost_core::{
+    Error, Result,
+    formats::receipt::{RETRY, Receipt},
+};
 
-use crate::{Cluster, TopicRules, reader::OffsetRange};
+use crate::{
+    Cluster, TopicRules,
+    reader::{BorrowedMessage, OffsetRange},
+};
 
 /// How long receipts outlast twice their age, for a relay that was down.
 const MARGIN: Duration = Duration::from_secs(7 * 24 * 60 * 60);
+/// The time that people have to repair a gap by its receipts.
+const LEAST_RETENTION: Duration = Duration::from_secs(30 * 24 * 60 * 60);
 const ROWS_PER_READ: usize = 50_000;
 
 /// Creates the topic unless it was made in advance, and says whether it did. `age` is the longest
 /// `delete_after`.
-pub async fn ensure_topic(cluster: &Cluster, age: Duration) -> Result<bool> {
-    let (topic, retention) = (cluster.kafka.name.receipt_topic(), retention_ms(age).to_string());
+pub async fn ensure_topic(cluster: &Cluster, age: Option<Duration>) -> Result<bool> {
+    let topic = cluster.kafka.name.receipt_topic();
+    let retention = retention_ms(age.unwrap_or_default()).to_string();
     let config = [("cleanup.policy", "delete"), ("retention.ms", &retention), ("retention.bytes", "-1")];
     let made = cluster.ensure_own(&topic, &config).await?;
-    cluster.rules(&topic).await?.map_or(Ok(()), |rules| require_lasting(&topic, &rules, age)).map(|()| made)
+    if let Some(rules) = cluster.rules(&topic).await? {
+        require_lasting(&topic, &rules, age.unwrap_or_default())?;
+    }
+    Ok(made)
 }
 
 pub fn require_lasting(topic: &str, rules: &TopicRules, age: Duration) -> Result<()> {
     if rules.compacted || rules.retention.is_some_and(|retention| retention <= age) {
-        return Err(Error::config(format!("topic {topic} drops receipts before delete_after needs them"))
-            .help(format!(
-                "set its cleanup.policy to delete and its retention.ms to {}",
-                retention_ms(age)
-            )));
+        return Err(Error::config(format!("topic {topic} drops receipts before walpost needs them")).help(
+            format!("set its cleanup.policy to delete and its retention.ms to {}", retention_ms(age)),
+        ));
     }
     Ok(())
 }
 
 fn retention_ms(age: Duration) -> i64 {
-    age.saturating_mul(2).saturating_add(MARGIN).as_millis().try_into().unwrap_or(-1)
+    age.saturating_mul(2).saturating_add(MARGIN).max(LEAST_RETENTION).as_millis().try_into().unwrap_or(-1)
 }
 
 /// The offset of the next receipt to be written.
@@ -47,7 +60,8 @@ pub async fn end(cluster: &Cluster) -> Result<i64> {
 
 #[derive(Default)]
 pub struct Due {
-    pub receipts: Vec<Receipt>,
+    /// Each with its outbox's id.
+    pub receipts: Vec<(String, Receipt)>,
     /// Where the next read begins.
     pub next: i64,
     /// More may be due at once.
@@ -56,28 +70,56 @@ pub struct Due {
     unreadable: bool,
 }
 
-/// An outbox's receipts from offset `from` on that were written before `cutoff`, in milliseconds
-/// since 1970.
-pub async fn due(cluster: &Cluster, outbox_id: &str, from: i64, cutoff: i64) -> Result<Due> {
+/// The offsets from `from` on that can be read now.
+pub async fn unread(cluster: &Cluster, from: i64) -> Result<Range<i64>> {
     let topic = cluster.kafka.name.receipt_topic();
-    let outbox_id = outbox_id.to_owned();
+    if cluster.partitions(&topic).await?.is_none() {
+        return Ok(0..0);
+    }
     let mut offsets = cluster.stable_extent(&topic, 0).await?;
     // An offset past the end is from a topic that has been made anew.
     if from <= offsets.end {
         offsets.start = offsets.start.max(from);
     }
+    Ok(offsets)
+}
+
+/// An outbox's first receipts within `offsets` that were written before `cutoff`, in milliseconds
+/// since 1970.
+pub async fn aged(cluster: &Cluster, outbox_id: &str, offsets: Range<i64>, cutoff: i64) -> Result<Due> {
+    let outbox_id = outbox_id.to_owned();
+    due(cluster, offsets, cutoff, move |key| (key == outbox_id).then(|| outbox_id.clone())).await
+}
+
+/// The first receipts within `offsets` whose rows could not be cleaned up.
+pub async fn retries(cluster: &Cluster, offsets: Range<i64>) -> Result<Due> {
+    due(cluster, offsets, i64::MAX, |key| key.strip_prefix(RETRY).map(str::to_owned)).await
+}
+
+/// `outbox_of` picks records by their key.
+async fn due(
+    cluster: &Cluster,
+    offsets: Range<i64>,
+    cutoff: i64,
+    outbox_of: impl Fn(&str) -> Option<String> + Send + 'static,
+) -> Result<Due> {
+    let topic = cluster.kafka.name.receipt_topic();
     let due = Due { next: offsets.end, ..Due::default() };
+    if offsets.is_empty() {
+        return Ok(due);
+    }
     let due =
         cluster.fold_until(&topic, vec![OffsetRange { partition: 0, offsets }], due, move |due, message| {
             due.more = due.rows >= ROWS_PER_READ;
             if !due.more && message.timestamp().to_millis() < Some(cutoff) {
-                if message.key() != Some(outbox_id.as_bytes()) {
+                let Some(outbox_id) = outbox_of(&String::from_utf8_lossy(message.key().unwrap_or_default()))
+                else {
                     return ControlFlow::Continue(());
-                }
+                };
                 match Receipt::decode(message.payload().unwrap_or_default()) {
                     Some(receipt) => {
                         due.rows += receipt.keys.len();
-                        due.receipts.push(receipt);
+                        due.receipts.push((outbox_id, receipt));
                         return ControlFlow::Continue(());
                     }
                     None => due.unreadable = true,
@@ -93,4 +135,19 @@ pub async fn due(cluster: &Cluster, outbox_id: &str, from: i64, cutoff: i64) -> 
         .help("run the release that wrote it, or a later one")),
         due => Ok(due),
     }
+}
+
+/// Folds the key and the value of each record that the topic has into `state`.
+pub async fn fold<State: Send + 'static>(
+    cluster: &Cluster,
+    state: State,
+    mut each: impl FnMut(&mut State, &[u8], &[u8]) + Send + 'static,
+) -> Result<State> {
+    let topic = cluster.kafka.name.receipt_topic();
+    let range =
+        vec![OffsetRange { partition: 0, offsets: unread(cluster, 0).await?.start..end(cluster).await? }];
+    let each = move |state: &mut State, message: &BorrowedMessage| {
+        each(state, message.key().unwrap_or_default(), message.payload().unwrap_or_default());
+    };
+    cluster.fold(&topic, range, state, each).await
 }

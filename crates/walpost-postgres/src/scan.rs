@@ -25,6 +25,9 @@ pub struct Scan<'a> {
     order: Vec<usize>,
     order_sql: Option<&'static str>,
     limit: Option<usize>,
+    offset: Option<u64>,
+    /// SQL for the cells that follow each row's own.
+    notes: Vec<String>,
 }
 
 impl<'a> Scan<'a> {
@@ -37,6 +40,8 @@ impl<'a> Scan<'a> {
             order: Vec::new(),
             order_sql: None,
             limit: None,
+            offset: None,
+            notes: Vec::new(),
         };
         scan.matching(table.row_filter.as_deref())
     }
@@ -66,7 +71,8 @@ impl<'a> Scan<'a> {
     }
 
     pub fn unordered(mut self) -> Self {
-        (self.order, self.order_sql) = (Vec::new(), None);
+        self.order.clear();
+        self.order_sql = None;
         self
     }
 
@@ -87,6 +93,24 @@ impl<'a> Scan<'a> {
         self
     }
 
+    /// A part of its rows. Ties in the order are broken, so that the parts of one snapshot fit together.
+    pub fn page(mut self, offset: u64, rows: usize) -> Self {
+        self.offset = Some(offset);
+        self.limit(rows)
+    }
+
+    /// Adds a cell to each row's [notes](RowStream::notes). `sql` must be walpost's own.
+    pub fn noting(mut self, sql: &str) -> Self {
+        self.notes.push(sql.to_owned());
+        self
+    }
+
+    /// Notes for each row whether `narrowed`, which is this scan with more conditions, has it too.
+    pub fn noting_match(self, mut narrowed: Self) -> Self {
+        let more = narrowed.conditions.split_off(self.conditions.len());
+        narrowed.noting(&all_of(&more))
+    }
+
     /// NULLs come first, and a row comparison with one is never true.
     fn past(&mut self, cursor: &Cursor) -> String {
         let given = self
@@ -95,8 +119,11 @@ impl<'a> Scan<'a> {
             .into_iter()
             .zip(cursor)
             .filter_map(|(column, value)| Some((column, value.as_ref()?)));
-        let (names, values): (Vec<_>, Vec<_>) =
-            given.map(|(column, value)| (self.name(column), self.parameter(value))).unzip();
+        let (names, values): (Vec<_>, Vec<_>) = given
+            .map(|(column, value)| {
+                (self.name(column), format!("{}::{}", self.parameter(value), self.table.sql_types[column]))
+            })
+            .unzip();
         let later = format!("({}) > ({})", names.join(", "), values.join(", "));
         match cursor.first() {
             Some(None) => format!("({} IS NOT NULL OR {later})", self.name(self.order[0])),
@@ -113,13 +140,27 @@ impl<'a> Scan<'a> {
         format!("${}", self.parameters.len())
     }
 
-    async fn start(&self, connection: &mut Connection, select: &str, tail: &str) -> Result<()> {
-        let conditions =
-            ["true".to_owned()].iter().chain(&self.conditions).cloned().collect::<Vec<_>>().join(" AND ");
-        let sql = format!("SELECT {select} FROM {} WHERE {conditions}{tail}", self.table.sql());
-        connection
-            .start(&sql, &self.parameters.iter().map(|value| Some(value.as_bytes())).collect::<Vec<_>>())
-            .await
+    /// `cells` come before the notes. `order` is SQL, or empty.
+    fn sql(&self, mut cells: Vec<String>, mut order: Vec<String>) -> String {
+        cells.extend_from_slice(&self.notes);
+        let mut sql = format!(
+            "SELECT {} FROM {} WHERE {}",
+            cells.join(", "),
+            self.table.sql(),
+            all_of(&self.conditions)
+        );
+        if !order.is_empty() {
+            order.extend(self.offset.map(|_| "tableoid, ctid".into()));
+            sql += &format!(" ORDER BY {}", order.join(", "));
+        }
+        sql.extend(self.limit.map(|rows| format!(" LIMIT {rows}")));
+        sql.extend(self.offset.map(|rows| format!(" OFFSET {rows}")));
+        sql
+    }
+
+    async fn start(&self, connection: &mut Connection, sql: &str) -> Result<()> {
+        let parameters: Vec<_> = self.parameters.iter().map(|value| Some(value.as_bytes())).collect();
+        connection.start(sql, &parameters).await
     }
 
     /// Locks the table for the rest of the transaction, and fails unless the transaction's snapshot can
@@ -134,23 +175,22 @@ impl<'a> Scan<'a> {
         let nothing = async { Self::new(self.table).limit(0).rows(connection).await?.advance().await };
         nothing.await.map_err(|error| if error.is_transient() { error } else { changed() })?;
         let same = format!(
-            "WITH RECURSIVE tree (oid) AS (
-                SELECT {oid}::oid UNION ALL SELECT inhrelid FROM pg_inherits, tree WHERE inhparent = tree.oid AND {})
-            SELECT to_json({}::regclass = {oid}::oid AND NOT EXISTS (SELECT FROM tree JOIN pg_class USING (oid)
+            "{} SELECT to_json({}::regclass = {oid}::oid AND NOT EXISTS (SELECT FROM tree JOIN pg_class USING (oid)
                 WHERE relkind = 'r' AND relfilenode IS DISTINCT FROM pg_relation_filenode(oid)))",
-            self.table.partitioned,
+            self.table.tree_sql(),
             literal(&name.sql())
         );
         if connection.json(&same).await? { Ok(()) } else { Err(changed()) }
     }
 
     pub async fn is_empty(&self, connection: &mut Connection) -> Result<bool> {
-        self.start(connection, "true", " LIMIT 1").await?;
+        self.start(connection, &self.clone().limit(1).sql(vec!["true".into()], Vec::new())).await?;
         Ok(connection.last_row().await?.is_empty())
     }
 
     pub async fn count(&self, connection: &mut Connection) -> Result<u64> {
-        self.start(connection, "count(*)", "").await?;
+        let sql = format!("SELECT count(*) FROM ({}) AS scan", self.sql(Vec::new(), Vec::new()));
+        self.start(connection, &sql).await?;
         let count = connection
             .last_row()
             .await
@@ -165,19 +205,24 @@ impl<'a> Scan<'a> {
             let nullable = place == 0 && self.order.len() > 1 && !self.table.columns[column].not_null;
             self.name(column) + if nullable { " NULLS FIRST" } else { "" }
         };
-        let order = self
-            .order_sql
-            .map_or_else(|| self.order.iter().enumerate().map(by).collect::<Vec<_>>().join(", "), Into::into);
-        let mut tail = if order.is_empty() { order } else { format!(" ORDER BY {order}") };
-        tail.extend(self.limit.map(|rows| format!(" LIMIT {rows}")));
-        let columns: Vec<_> = (0..self.table.columns.len()).map(|column| self.name(column)).collect();
-        self.start(connection, &columns.join(", "), &tail).await?;
+        let order = match self.order_sql {
+            Some(sql) => vec![sql.into()],
+            None => self.order.iter().enumerate().map(by).collect(),
+        };
+        let width = self.table.columns.len();
+        self.start(connection, &self.sql((0..width).map(|column| self.name(column)).collect(), order))
+            .await?;
         Ok(RowStream {
             connection,
             table: self.table.name.to_string(),
+            width,
             data: Bytes::new(),
             spans: Spans::new(),
         })
+    }
+
+    pub fn table(&self) -> &'a Table {
+        self.table
     }
 
     /// The columns that a [`Cursor`] holds.
@@ -186,9 +231,19 @@ impl<'a> Scan<'a> {
     }
 }
 
+/// The condition for the rows that were written by transaction `xid` or a later one.
+pub fn written_since(xid: u64) -> String {
+    format!("age(xmin) BETWEEN 0 AND age('{}'::xid)", xid as u32)
+}
+
+fn all_of(conditions: &[String]) -> String {
+    if conditions.is_empty() { "true".into() } else { conditions.join(" AND ") }
+}
+
 pub struct RowStream<'c> {
     connection: &'c mut Connection,
     table: String,
+    width: usize,
     data: Bytes,
     spans: Spans,
 }
@@ -203,7 +258,12 @@ impl RowStream<'_> {
 
     /// The row that was reached last.
     pub fn row(&self) -> Row<'_> {
-        Row::new(&self.data, &self.spans, None)
+        Row::new(&self.data, &self.spans[..self.width], None)
+    }
+
+    /// What the scan has noted of that row.
+    pub fn notes(&self) -> Row<'_> {
+        Row::new(&self.data, &self.spans[self.width..], None)
     }
 
     /// The next rows, and whether there may be more.
@@ -215,7 +275,7 @@ impl RowStream<'_> {
             }
             bytes += self.data.len();
             batch.data.push(std::mem::take(&mut self.data));
-            batch.spans.extend_from_slice(&self.spans);
+            batch.spans.extend_from_slice(&self.spans[..self.width]);
         }
         Ok((batch, true))
     }

@@ -1,4 +1,4 @@
-//! Creates, reads ahead in and drops replication slots.
+//! Creates, copies and drops replication slots.
 
 use std::time::Duration;
 
@@ -6,15 +6,9 @@ use jiff::Timestamp;
 use serde::Deserialize;
 use tokio::time::sleep;
 use tracing::{info, warn};
-use walpost_core::{
-    Error, Lsn, Result, SlotName,
-    engine::confirm::Confirmable,
-    mapping::text,
-    quote_identifier,
-    row::{Row, Spans},
-};
+use walpost_core::{Error, Lsn, Result, SlotName, engine::confirm::Confirmable, quote_identifier};
 
-use crate::{Connection, Leader, Primary, leader::connect_impatiently, literal, publication, scan::BEGIN};
+use crate::{Connection, Leader, Primary, leader::connect_impatiently, literal, scan::BEGIN};
 
 /// The database as it stood at an LSN: it shows every transaction that committed below `lsn`.
 pub struct SnapshotReader {
@@ -207,20 +201,4 @@ async fn exists(connection: &mut Connection, slot: &SlotName, condition: &str) -
 pub async fn advance(connection: &mut Connection, slot: &SlotName, lsn: Confirmable) -> Result<()> {
     let sql = format!("SELECT pg_replication_slot_advance({}, '{}')", literal(&slot.to_string()), lsn.lsn());
     connection.query_patiently(&sql).await.map(drop)
-}
-
-/// Calls `each` with the pgoutput messages that the slot holds below `until`, without consuming
-/// them. No one may be streaming from it.
-pub async fn peek(primary: &Primary, until: Lsn, mut each: impl FnMut(&[u8]) -> Result<()>) -> Result<()> {
-    let sql = "SELECT data FROM pg_logical_slot_peek_binary_changes($1, $2, NULL,
-        'proto_version', '1', 'publication_names', $3, 'messages', 'true')";
-    let parameters =
-        [primary.postgres.slot.to_string(), until.to_string(), publication::option(&primary.postgres)];
-    let mut connection = primary.connect().await?;
-    connection.start(sql, &parameters.each_ref().map(|parameter| Some(parameter.as_bytes()))).await?;
-    let mut spans = Spans::new();
-    while let Some(row) = connection.next_row(&mut spans).await? {
-        each(&Row::new(&row, &spans, None).cell(0).and_then(text::bytea).unwrap_or_default())?;
-    }
-    connection.warning.filter(publication::was_missing).map_or(Ok(()), Err)
 }

@@ -16,16 +16,18 @@ use tokio::{
     time::{Instant, MissedTickBehavior, interval, sleep, timeout},
 };
 use tokio_util::task::AbortOnDropHandle;
-use walpost_core::{Error, Lsn, Result, engine::confirm::Confirmable, quote_identifier};
+use walpost_core::{Error, Lsn, Result, engine::confirm::Confirmable, pgoutput, quote_identifier};
 
 use crate::{
-    Connection, Leader,
+    Connection, Leader, Postgres, Primary,
     bursts::Bursts,
+    catalog,
     connection::{
         FRAME_HEADER,
         errors::{from_server, lost},
         frame_length,
     },
+    leader::connect_impatiently,
     publication,
 };
 
@@ -64,17 +66,60 @@ pub enum Message {
 
 impl Leader {
     /// Starts at the slot's own position, and confirms nothing yet.
-    pub async fn stream(mut self) -> Result<Stream> {
-        let postgres = &self.primary.postgres;
+    pub async fn stream(self) -> Result<Stream> {
+        Stream::open(self.connection, &self.primary.postgres, Lsn::default()).await
+    }
+}
+
+/// Calls `each` with the pgoutput messages of all that is committed now and that the slot holds from
+/// `from` on. It confirms nothing, and no one else may be reading the slot.
+///
+/// The slot's SQL functions would spool all of that to the server's disk.
+pub async fn read_backlog(
+    primary: &Primary,
+    from: Lsn,
+    mut each: impl FnMut(&[u8]) -> Result<()>,
+) -> Result<()> {
+    let until = catalog::horizon(&mut primary.connect().await?).await?;
+    let mut stream = Stream::open(connect_impatiently(primary).await?, &primary.postgres, from).await?;
+    let mut failure = None;
+    'reading: loop {
+        for message in stream.next().await? {
+            match message {
+                Ok(Message::Data(data))
+                    if pgoutput::begun(&data).is_some_and(|begun| begun.commit_lsn >= until) =>
+                {
+                    break 'reading;
+                }
+                Ok(Message::Data(data)) => each(&data)?,
+                Ok(Message::Keepalive { lsn, .. }) if lsn >= until => break 'reading,
+                Ok(Message::Warning(warning)) if publication::was_missing(&warning) => {
+                    failure = Some(warning)
+                }
+                Ok(_) => {}
+                Err(error) => {
+                    failure = Some(error);
+                    break 'reading;
+                }
+            }
+        }
+    }
+    let closed = stream.close().await;
+    failure.map_or(closed, Err)
+}
+
+impl Stream {
+    /// `connection` is one for replication. The stream starts at `from`, or at the slot if that is later.
+    async fn open(mut connection: Connection, postgres: &Postgres, from: Lsn) -> Result<Self> {
         // The replication grammar knows only plain string literals.
         let command = format!(
-            "START_REPLICATION SLOT {} LOGICAL 0/0 (proto_version '1', publication_names '{}', messages 'true')",
+            "START_REPLICATION SLOT {} LOGICAL {from} (proto_version '1', publication_names '{}', messages 'true')",
             quote_identifier(&postgres.slot.to_string()),
             publication::option(postgres).replace('\'', "''"),
         );
-        self.connection.send_query(&command).await?;
+        connection.send_query(&command).await?;
         loop {
-            match timeout(SILENCE_LIMIT, self.connection.frame()).await.map_err(lost)?? {
+            match timeout(SILENCE_LIMIT, connection.frame()).await.map_err(lost)?? {
                 (b'W', _) => break,
                 // Whatever is wrong with the slot, the guards of the next session say it better.
                 (b'E', payload) => return Err(Error::transient(from_server(&payload).message)),
@@ -83,18 +128,11 @@ impl Leader {
         }
         let (sender, chunks) = mpsc::unbounded_channel();
         let (confirmed, to_confirm) = watch::channel(Confirmable::default());
-        let reader = SocketTask {
-            connection: self.connection,
-            sender,
-            to_confirm,
-            bursts: Bursts::new(),
-            heard: Instant::now(),
-        };
-        Ok(Stream { chunks, confirmed, reader: AbortOnDropHandle::new(tokio::spawn(reader.run())) })
+        let reader =
+            SocketTask { connection, sender, to_confirm, bursts: Bursts::new(), heard: Instant::now() };
+        Ok(Self { chunks, confirmed, reader: AbortOnDropHandle::new(tokio::spawn(reader.run())) })
     }
-}
 
-impl Stream {
     /// It may be cancelled, but not called again after an error.
     pub async fn next(&mut self) -> Result<Chunk> {
         match self.chunks.recv().await {

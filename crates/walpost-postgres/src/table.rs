@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use serde::Deserialize;
-use walpost_core::{Error, Result, TableName, nearest, quote_identifier, row::Column};
+use walpost_core::{Error, Result, TableName, evidence::Rewrites, nearest, quote_identifier, row::Column};
 
 use crate::{Connection, Primary, literal};
 
@@ -24,6 +24,8 @@ pub struct Table {
     /// Row-level security is on.
     pub has_policies: bool,
     pub partitioned: bool,
+    /// The columns by which it or one of its partitions is partitioned.
+    pub(crate) partition_columns: Vec<String>,
     pub rights: Rights,
 }
 
@@ -51,6 +53,12 @@ impl Table {
             "SELECT json_build_object(
                 'name', {name}, 'oid', c.oid::int8, 'partitioned', c.relkind = 'p', 'row_filter', {filter},
                 'has_policies', c.relrowsecurity,
+                'partition_columns', ARRAY(
+                    WITH RECURSIVE tree (oid) AS (
+                        SELECT c.oid UNION ALL SELECT inhrelid FROM pg_inherits, tree WHERE inhparent = tree.oid)
+                    SELECT attname FROM tree
+                    JOIN pg_depend ON classid = 'pg_class'::regclass AND objid = tree.oid AND refobjid = objid AND deptype = 'i'
+                    JOIN pg_attribute ON attrelid = objid AND attnum = objsubid),
                 'columns', coalesce(a.columns, '[]'), 'sql_types', coalesce(a.sql_types, '[]'),
                 'unpublished', coalesce(a.unpublished, '[]'),
                 'key', coalesce((
@@ -104,6 +112,30 @@ impl Table {
     /// For a FROM clause. A table that inherits from it is an outbox of its own.
     pub(crate) fn sql(&self) -> String {
         format!("{}{}", if self.partitioned { "" } else { "ONLY " }, self.name.sql())
+    }
+
+    /// A `WITH` clause that defines `tree (oid)`: the table and its partitions. It takes no lock.
+    pub(crate) fn tree_sql(&self) -> String {
+        format!(
+            "WITH RECURSIVE tree (oid) AS (
+                SELECT {}::oid UNION ALL SELECT inhrelid FROM pg_inherits, tree WHERE inhparent = tree.oid AND {})",
+            self.oid, self.partitioned
+        )
+    }
+
+    /// What may have given its rows another `xmin` than that of their insert.
+    pub async fn rewrites(&self, connection: &mut Connection) -> Result<Rewrites> {
+        // A rewrite changes a column or makes a new TOAST table. The system columns date from the creation.
+        let sql = format!(
+            "{} SELECT json_build_object(
+                'updates', (SELECT sum(pg_stat_get_tuples_updated(oid)) > 0 FROM tree) OR NOT current_setting('track_counts')::bool,
+                'xids', ARRAY(
+                    SELECT a.xmin::text::int8 FROM tree JOIN pg_class c USING (oid)
+                    JOIN pg_attribute a ON attrelid IN (c.oid, reltoastrelid)
+                    EXCEPT SELECT xmin::text::int8 FROM tree JOIN pg_attribute ON attrelid = tree.oid AND attnum < 0))",
+            self.tree_sql()
+        );
+        connection.json(&sql).await
     }
 
     /// Refuses unless the role can read every row, which `purpose` needs.

@@ -8,6 +8,7 @@ mod backfill;
 mod cleanup;
 pub mod commands;
 mod driver;
+mod gaps;
 mod leader;
 mod metrics;
 mod outbox;
@@ -16,5 +17,6 @@ mod relay;
 mod servers;
 mod startup;
 mod supervisor;
+mod tally;
 
 pub use relay::Relay;

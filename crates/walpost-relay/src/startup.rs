@@ -3,7 +3,7 @@
 
 use tracing::{info, warn};
 use walpost_core::{
-    Error, Result,
+    Error, Lsn, Result,
     formats::{
         log::StateWriter,
         state::{Phase, State},
@@ -14,7 +14,7 @@ use walpost_core::{
 use walpost_kafka::{Refusals, Sink, checkpoints, letters, receipts};
 use walpost_postgres::{
     Connection, Leader,
-    catalog::Settings,
+    catalog::{self, Settings},
     marks, publication,
     slot::{self, SnapshotReader},
 };
@@ -36,6 +36,8 @@ pub struct Session<'a> {
     pub outboxes: Vec<BoundOutbox>,
     /// At a first start, the one at which the slot begins.
     pub snapshot: Option<SnapshotReader>,
+    /// Where the slot stood at the start.
+    pub slot_start: Lsn,
 }
 
 /// How a relay would start.
@@ -57,7 +59,16 @@ pub async fn start<'a>(
 ) -> Result<Session<'a>> {
     let (sink, plan, writer) = leader.holding(take_over(relay, &mut servers, skips, refusals)).await?;
     let Plan { state, outboxes, .. } = plan;
-    let mut session = Session { leader, servers, sink, state, writer, outboxes, snapshot: None };
+    let mut session = Session {
+        leader,
+        servers,
+        sink,
+        state,
+        writer,
+        outboxes,
+        snapshot: None,
+        slot_start: Lsn::default(),
+    };
     session.begin().await?;
     session.outboxes.iter().filter_map(BoundOutbox::stale_name).for_each(|doubt| warn!("{doubt}"));
     let Servers { connection, primary, .. } = &mut session.servers;
@@ -103,8 +114,9 @@ async fn take_over<'a>(
     if skips || relay.outboxes.iter().any(|outbox| outbox.on_bad_event == OnBadEvent::DeadLetter) {
         state.checkpoint.made.dead_letter_topic |= letters::ensure_topic(cluster).await?;
     }
-    if let Some(age) = relay.longest_delete_after() {
-        state.checkpoint.made.receipt_topic |= receipts::ensure_topic(cluster, age).await?;
+    if relay.longest_delete_after().is_some() || state.gaps.iter().any(|gap| gap.table.is_some()) {
+        state.checkpoint.made.receipt_topic |=
+            receipts::ensure_topic(cluster, relay.longest_delete_after()).await?;
     }
     if !plan.new.is_empty() {
         // Older receipts under the same id are of some other table.
@@ -241,7 +253,15 @@ impl Session<'_> {
         if self.state.checkpoint.starting {
             self.begin_slot(&seen).await?;
         }
+        self.slot_start = seen.confirmed().unwrap_or_default();
         let Self { leader, servers, sink, state, writer, .. } = self;
+        if state.outboxes.iter().any(|outbox| outbox.owed_from.is_none() || outbox.mapped_from.is_none()) {
+            let now = catalog::after_all_writers(&mut servers.connection).await?.snapshot.xmax();
+            for outbox in &mut state.outboxes {
+                outbox.owed_from.get_or_insert(now);
+                outbox.mapped_from.get_or_insert(now);
+            }
+        }
         leader
             .holding(async {
                 // A plain restart has nothing new to store, and a clone must store nothing.

@@ -226,9 +226,12 @@ pub enum Completions {
 
 #[derive(Args)]
 pub struct Verify {
-    /// Send the events that are missing, and only those
+    /// Send the rows that are proved unsent, and close the gaps that this mends
     #[arg(long, env = "WALPOST_REPAIR", value_parser = BoolishValueParser::new())]
     pub repair: bool,
+    /// Also send the rows of which nothing shows whether they were sent
+    #[arg(long, env = "WALPOST_INCLUDE_UNKNOWN", requires = "repair", value_parser = BoolishValueParser::new())]
+    pub include_unknown: bool,
     #[command(flatten)]
     pub format: Format,
     #[command(flatten)]

@@ -23,6 +23,13 @@ pub enum Status {
 }
 
 fn main() -> ! {
+    // A task's panic would pass for an error that can be retried. Nothing is lost by ending at once.
+    let report = std::panic::take_hook();
+    std::panic::set_hook(Box::new(move |panic| {
+        report(panic);
+        walpost_kafka::ffi::exit_without_handlers(101)
+    }));
+
     let cli = cli::Cli::parse();
     let filter = EnvFilter::try_from_default_env().unwrap_or_else(|_| EnvFilter::new("info,rdkafka=off"));
     let logs =

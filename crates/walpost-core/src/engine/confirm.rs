@@ -5,7 +5,8 @@
 //!
 //! 1. **The stream.** Each event below it was handed to Kafka, and none is held for a backfill.
 //! 2. **Kafka.** It has acknowledged those records, and then committed the checkpoint that says so.
-//! 3. **The clean-up.** Their rows are deleted or marked, so that a crash forgets none.
+//! 3. **The clean-up.** Each of their rows is deleted or marked, or else Kafka has committed a receipt
+//!    by which it is tried again. So a crash forgets no row, and no row holds the slot.
 //! 4. **The guards.** A look at the catalog, made after that LSN, raised no alarm.
 //!
 //! Records go out in batches. [`Batches`] counts their acknowledgements and yields the proof of
@@ -54,6 +55,9 @@ pub(super) struct Confirmer {
     sealed: Option<Lsn>,
     /// The same for each stored batch that waits for the clean-up, with its rows that are still to be cleaned.
     stored: VecDeque<(Lsn, usize)>,
+    /// The rows that count as cleaned once the open batch is stored, and once the sealed one is.
+    open_postponed: usize,
+    sealed_postponed: usize,
     cleaned: Lsn,
     checked: Lsn,
 }
@@ -63,15 +67,37 @@ impl Confirmer {
     pub fn seal(&mut self, read: ReadThrough, first_held: Option<Lsn>) {
         assert!(self.sealed.is_none(), "the batch before is not stored yet");
         self.sealed = Some(first_held.map_or(read.0, |held| held.min(read.0)));
+        self.sealed_postponed = std::mem::take(&mut self.open_postponed);
     }
 
     pub fn stored(&mut self, _: Committed, rows_to_clean: usize) {
         self.stored.push_back((self.sealed.take().expect("a batch was sealed"), rows_to_clean));
-        self.cleaned(0);
+        let rows = std::mem::take(&mut self.sealed_postponed);
+        self.pass(rows);
     }
 
-    /// The oldest `rows` of the stored batches are cleaned up.
-    pub fn cleaned(&mut self, mut rows: usize) {
+    /// The next `rows` of the stored batches are cleaned up. They wait behind any that were postponed.
+    pub fn cleaned(&mut self, rows: usize) {
+        if self.open_postponed > 0 {
+            self.open_postponed += rows;
+        } else if self.sealed_postponed > 0 {
+            self.sealed_postponed += rows;
+        } else {
+            self.pass(rows);
+        }
+    }
+
+    /// The next `rows` of the stored batches are cleaned up, or have a receipt in the open batch.
+    pub fn postponed(&mut self, rows: usize) {
+        self.open_postponed += rows;
+    }
+
+    /// Whether the open batch must be stored before the slot can move on.
+    pub fn has_postponed(&self) -> bool {
+        self.open_postponed > 0
+    }
+
+    fn pass(&mut self, mut rows: usize) {
         while let Some((lsn, left)) = self.stored.front_mut() {
             if *left > rows {
                 *left -= rows;

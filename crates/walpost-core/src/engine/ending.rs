@@ -113,7 +113,8 @@ impl Engine {
             return None;
         }
         let is_clean = self.confirmer.batches_to_clean() == 0;
-        if !std::mem::replace(sealed, true) || is_clean && self.entries_changed {
+        let has_more = is_clean && self.entries_changed || self.confirmer.has_postponed();
+        if !std::mem::replace(sealed, true) || has_more {
             return Some(self.seal(now));
         }
         is_clean.then(|| Action::Stop(end.clone()))

@@ -5,6 +5,7 @@
 //! All else comes from [`Engine::poll`] as an [`Action`].
 
 mod backfills;
+mod cleaning;
 pub mod confirm;
 mod delivered;
 mod ending;
@@ -23,11 +24,11 @@ use pacing::Pacing;
 pub use reading::Reading;
 
 use crate::{
-    Commit, Error, Lsn, Mapper, Position, Result,
+    Commit, Error, Lsn, Mapper, Position, Result, Snapshot,
     formats::{
         letter::SetAside,
         log::{StateRecord, StateWriter},
-        state::{Phase, State},
+        state::{Gap, Phase, State},
     },
     guards::{self, Alarm, Observed},
     outbox::rows_need_a_choice,
@@ -36,8 +37,6 @@ use crate::{
 
 /// Reading pauses while this many rows wait for their clean-up.
 const CLEANUP_BACKLOG: usize = 500_000;
-/// A sweep that deletes nothing is stored only once it has passed so many receipts.
-const IDLE_SWEEP: i64 = 10_000;
 
 /// What a session starts with, beside its state.
 pub struct Setup {
@@ -112,7 +111,7 @@ pub struct Engine {
     /// The open batch has events from the stream, or rows from a scan.
     has_events: bool,
     has_scanned: bool,
-    /// `delete_after` has been through every outbox once.
+    /// The sweep has been through all receipts that were due at the start.
     swept: bool,
 }
 
@@ -273,11 +272,18 @@ impl Engine {
     }
 
     /// The scans' snapshot shows the commits below `lsn`.
-    pub fn snapshot_taken(&mut self, lsn: Lsn) {
+    pub fn snapshot_taken(&mut self, lsn: Lsn, snapshot: &Snapshot) {
         self.backfills.snapshot_taken(lsn);
+        for outbox in &mut self.state.outboxes {
+            if let Phase::Backfilling(progress) = &mut outbox.phase {
+                progress.began.get_or_insert(snapshot.xmin());
+                let sent_below = &mut self.state.checkpoint.sent_below;
+                *sent_below = snapshot.xmax().max(*sent_below);
+            }
+        }
     }
 
-    /// A scan has a row. `sent_before` says that it lies between the cursors of an earlier session.
+    /// A scan has a row. `sent_before` says that an earlier session has dealt with it.
     pub fn scanned(&mut self, outbox: usize, mapper: &Mapper, row: &Row, sent_before: bool) -> Duty {
         self.has_scanned = true;
         if self.backfills.is_in_slot(outbox, || mapper.identity(row)) {
@@ -292,9 +298,12 @@ impl Engine {
         }
     }
 
-    /// A row with the duty to be sent is dealt with. `order` indexes the cells that the scan is ordered by.
+    /// A row with the duty to be sent is dealt with. `order` indexes the cells that the scan is ordered by,
+    /// and is empty for a row that lies before the cursor.
     pub fn row_sent(&mut self, outbox: usize, row: &Row, order: &[usize], now: Instant) {
-        self.backfills.move_cursor(outbox, row, order);
+        if !order.is_empty() {
+            self.backfills.move_cursor(outbox, row, order);
+        }
         self.pacing.note_row(now);
     }
 
@@ -304,19 +313,6 @@ impl Engine {
             rows => self.end(End::Failed(rows_need_a_choice(&self.state.outboxes[outbox].name, rows))),
         }
         self.pacing.hurry();
-    }
-
-    /// The open batch has one more row to clean up.
-    pub fn will_clean(&mut self, now: Instant) {
-        self.open_rows += 1;
-        self.pacing.note_row(now);
-    }
-
-    fn clean_if_delivered(&self, outbox: usize, mapper: &Mapper, row: &Row) -> Duty {
-        let delivered = mapper.outbox.cleans_at_once()
-            && mapper.passes(row) == Ok(true)
-            && !self.setup.set_aside.holds(&self.state.outboxes[outbox].id, mapper, row);
-        if delivered { Duty::Clean } else { Duty::Nothing }
     }
 
     /// Kafka has committed the sealed batch.
@@ -331,30 +327,11 @@ impl Engine {
         self.cleaned(0);
     }
 
-    /// The oldest `rows` that an [`Action::Clean`] asked for are cleaned up.
-    pub fn cleaned(&mut self, rows: usize) {
-        self.stored_rows -= rows;
-        self.confirmer.cleaned(rows);
-        let waiting = self.confirmer.batches_to_clean() + usize::from(self.confirmer.is_sealed());
-        for outbox in self.backfills.cleaned(&mut self.state, waiting) {
-            self.entries_changed = true;
-            self.pacing.hurry();
-            self.actions.push_back(Action::Scanned(outbox));
-        }
-    }
-
-    /// `delete_after` has dealt with the outbox's receipts below `offset`, and deleted `rows` on the way.
-    pub fn swept(&mut self, outbox: usize, offset: i64, rows: u64) {
-        let stored = &mut self.state.outboxes[outbox].swept;
-        if rows > 0 || offset < *stored || offset - *stored > IDLE_SWEEP {
-            *stored = offset;
-            self.entries_changed = true;
-        }
-    }
-
-    /// `delete_after` has been through every outbox.
-    pub fn sweep_ended(&mut self) {
-        self.swept = true;
+    /// Others close gaps, and only these are still open.
+    pub fn keep_gaps(&mut self, open: &[Gap]) {
+        let before = self.state.gaps.len();
+        self.state.gaps.retain(|gap| open.contains(gap));
+        self.entries_changed |= self.state.gaps.len() < before;
     }
 
     fn seal(&mut self, now: Instant) -> Action {

@@ -55,6 +55,8 @@ impl Engine {
         if sent.is_none_or(|sent| sent.position() < commit.position()) {
             *sent = Some(commit);
         }
+        let sent_below = &mut self.state.checkpoint.sent_below;
+        *sent_below = (self.seen.moment.snapshot.widen(commit.transaction.xid) + 1).max(*sent_below);
         if let Some(held) = &mut self.state.outboxes[outbox].held {
             held.after = commit.position();
             self.entries_changed = true;

@@ -20,6 +20,8 @@ pub struct Checkpoint {
     /// The furthest that the slot has stood at a session's start. A crash can rewind the slot, and an
     /// event that then comes again from below here is cleaned up already, or was never sent.
     pub resumed_from: Lsn,
+    /// No row that was sent has an `xmin` from here on, unless a savepoint gave it one.
+    pub sent_below: u64,
     /// The last moment whose transactions were all delivered, which is where a gap would begin.
     pub whole: Option<Moment>,
     /// All that was committed before this time is in Kafka. It is for people, and decides nothing.
@@ -35,6 +37,15 @@ pub struct Checkpoint {
     pub former_name: Option<RelayName>,
     /// The id of the last gap.
     pub last_gap: u32,
+    /// The gaps up to this id have the bounds of another history.
+    pub last_foreign_gap: u32,
+    /// The offset of the first receipt that may name rows whose clean-up must be tried again.
+    pub retry_from: i64,
+    /// How many such rows there are. It is for people.
+    pub uncleaned: u64,
+    /// The last transaction that version 1 sent, and so wrote receipts without hashes for.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub last_unhashed: Option<u32>,
 }
 
 /// LSNs can be compared only within one history.
@@ -91,6 +102,7 @@ impl Checkpoint {
             sent: None,
             idle: Lsn::default(),
             resumed_from: Lsn::default(),
+            sent_below: 0,
             whole: None,
             delivered_until: None,
             writer: String::new(),
@@ -99,6 +111,10 @@ impl Checkpoint {
             former_slot: None,
             former_name: None,
             last_gap: 0,
+            last_foreign_gap: 0,
+            retry_from: 0,
+            uncleaned: 0,
+            last_unhashed: None,
         }
     }
 }

@@ -55,6 +55,7 @@ impl From<CheckpointV1> for State {
             writer: old.writer,
             made: old.made,
             undecodable_until: old.gap,
+            last_unhashed: old.sent.map(|sent| sent.transaction.xid),
             ..Checkpoint::new(old.history, old.server)
         };
         let outboxes = old.outboxes.into_iter().map(OutboxState::from).collect();
@@ -73,7 +74,7 @@ impl From<OutboxV1> for OutboxState {
             (None, _) | (_, Some(Backfill::None)) => Phase::Streaming,
             (Some(_), None) => Phase::Undecided,
             (Some(ProgressV1 { order, sent, cleaned }), Some(rows)) => {
-                Phase::Backfilling(BackfillProgress { rows, order, sent, cleaned })
+                Phase::Backfilling(BackfillProgress { rows, order, sent, cleaned, began: None })
             }
         };
         Self {
@@ -81,6 +82,7 @@ impl From<OutboxV1> for OutboxState {
             phase,
             begins: old.since.map(Position::before),
             swept: old.swept,
+            owed_from: None,
             ..Self::new(old.name.clone(), old.name)
         }
     }

@@ -11,7 +11,7 @@ use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    Commit, Mapper,
+    Commit, Lsn, Mapper,
     row::{Column, OwnedRow, Row},
 };
 
@@ -36,6 +36,9 @@ pub struct Letter {
     pub reason: String,
     pub set_aside_at: Timestamp,
     pub commit: Option<Commit>,
+    /// No earlier letter's event commits past this. It is left out where `commit` says as much.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub read_through: Option<Lsn>,
     pub bytes: usize,
     /// Counts from 0.
     pub part: usize,
@@ -45,6 +48,11 @@ pub struct Letter {
 impl Letter {
     pub fn outbox_id(&self) -> &str {
         self.outbox_id.as_deref().unwrap_or(&self.outbox)
+    }
+
+    /// Whether this letter and all earlier ones are of commits below `lsn`.
+    pub fn is_below(&self, lsn: Lsn) -> bool {
+        self.commit.is_some_and(|commit| commit.transaction.commit_lsn < lsn && self.read_through < Some(lsn))
     }
 }
 

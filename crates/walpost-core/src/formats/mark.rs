@@ -68,10 +68,9 @@ struct Json<S> {
 impl Mark {
     pub fn new(relay: &RelayName, state: &State, database_oid: u32) -> Self {
         let marked = |outbox: &OutboxState| {
-            let has_gap = state.gaps.iter().any(|gap| gap.outbox_id == outbox.id);
             let status = match outbox.phase {
                 Phase::Left { .. } => Status::Left,
-                _ if has_gap || outbox.damage.is_some() => Status::Incomplete,
+                _ if state.has_gap(&outbox.id) || outbox.damage.is_some() => Status::Incomplete,
                 Phase::Backfilling(_) => Status::Incomplete,
                 Phase::Undecided => Status::Undecided,
                 Phase::Streaming => Status::Whole,
@@ -151,6 +150,7 @@ impl Summary {
             let mut outbox = OutboxState::new(marked.id.clone(), marked.name.clone());
             outbox.membership.clone_from(&marked.membership);
             outbox.begins = Some(Position::default());
+            outbox.owed_from = None;
             outbox.phase = match marked.status {
                 Status::Undecided => Phase::Undecided,
                 Status::Incomplete | Status::Whole => Phase::Streaming,

@@ -1,6 +1,6 @@
 //! All that a relay remembers: its checkpoint, its outboxes, what it has passed over, and its gaps.
 
-use std::{collections::BTreeMap, fmt, str::FromStr};
+use std::{collections::BTreeMap, fmt, str::FromStr, time::Duration};
 
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
@@ -45,6 +45,17 @@ pub struct OutboxState {
     pub held: Option<Held>,
     /// A hash of the settings that say which rows are events; `None` if they are not known.
     pub selection: Option<u64>,
+    /// Rows with an earlier `xmin` may have been left out on purpose, or sent to another Kafka. `None`
+    /// until a start has fixed it.
+    pub owed_from: Option<u64>,
+    /// A hash of the settings that make a row's record; `None` if they are not known.
+    pub mapping: Option<u64>,
+    /// Rows with an earlier `xmin` may have been sent with another mapping. `None` as above.
+    pub mapped_from: Option<u64>,
+    /// The column that clean-up marks.
+    pub mark: Option<String>,
+    /// Receipts without hashes no longer count, since a gap can hide the reuse of a key.
+    pub had_gap: bool,
     /// `delete_after` has dealt with its receipts below this offset.
     pub swept: i64,
     /// A possible loss that a relay has seen. It halts each start until it is accepted as a gap.
@@ -76,6 +87,8 @@ pub struct BackfillProgress {
     pub order: Vec<String>,
     pub sent: Option<Cursor>,
     pub cleaned: Option<Cursor>,
+    /// The `xmin` of its first snapshot. A row that was written since may have changed its place.
+    pub began: Option<u64>,
 }
 
 /// An outbox's own position, behind the checkpoint's.
@@ -106,11 +119,18 @@ pub struct Gap {
     /// The outbox's name when the gap was accepted.
     pub outbox: String,
     pub outbox_id: String,
+    /// The OID of the table that has its rows.
+    pub table: Option<u32>,
     pub cause: String,
     pub accepted_at: Timestamp,
     /// `None` if any earlier event may be missing.
     pub from: Option<Moment>,
     pub until: Moment,
+    /// Rows with an earlier `xmin` may have been sent before the gap, although they lie in it. `None`
+    /// if any may have been.
+    pub sent_below: Option<u64>,
+    /// The column that clean-up had been marking.
+    pub mark: Option<String>,
 }
 
 impl State {
@@ -147,6 +167,10 @@ impl State {
         self.outboxes.iter().filter_map(|outbox| Some(outbox.held.as_ref()?.after.commit_lsn)).min()
     }
 
+    pub fn has_gap(&self, outbox_id: &str) -> bool {
+        self.gaps.iter().any(|gap| gap.outbox_id == outbox_id)
+    }
+
     /// The tables that outboxes are known to be.
     pub fn tables(&self) -> Vec<u32> {
         self.outboxes.iter().filter_map(OutboxState::table).collect()
@@ -163,6 +187,11 @@ impl OutboxState {
             begins: None,
             held: None,
             selection: None,
+            owed_from: Some(0),
+            mapping: None,
+            mapped_from: Some(0),
+            mark: None,
+            had_gap: false,
             swept: 0,
             damage: None,
         }
@@ -197,18 +226,19 @@ impl OutboxState {
 }
 
 impl Gap {
-    /// Its bounds, for people.
+    /// Its bounds for people, in whole seconds that cover them.
     pub fn period(&self) -> String {
+        let until = self.until.time + Duration::from_secs(1);
         match &self.from {
-            Some(from) => format!("from {:.0} to {:.0}", from.time, self.until.time),
-            None => format!("up to {:.0}", self.until.time),
+            Some(from) => format!("from {:.0} to {until:.0}", from.time),
+            None => format!("up to {until:.0}"),
         }
     }
 }
 
 impl BackfillProgress {
     pub fn new(rows: Backfill) -> Self {
-        Self { rows, order: Vec::new(), sent: None, cleaned: None }
+        Self { rows, order: Vec::new(), sent: None, cleaned: None, began: None }
     }
 }
 

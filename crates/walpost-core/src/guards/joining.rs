@@ -18,7 +18,12 @@ pub fn join(verdict: &mut Verdict, at: usize, config: &Outbox, has_key: bool) {
     if outbox.selection.replace(config.selection()).is_some_and(|earlier| earlier != config.selection()) {
         *begins = position.max(*begins);
         outbox.forget_uncleaned();
+        outbox.owed_from = None;
     }
+    if outbox.mapping.replace(config.mapping_hash()).is_some_and(|earlier| earlier != config.mapping_hash()) {
+        outbox.mapped_from = None;
+    }
+    outbox.mark = config.mark().map(str::to_owned);
 
     let chosen = match config.backfill {
         _ if config.table().is_none() => Some(Backfill::None),
@@ -28,6 +33,9 @@ pub fn join(verdict: &mut Verdict, at: usize, config: &Outbox, has_key: bool) {
         Some(Backfill::Initial) => has_key.then_some(Backfill::All),
         chosen => chosen,
     };
+    if outbox.needs_scan() && matches!(chosen, Some(Backfill::None | Backfill::Pending)) {
+        outbox.owed_from = None;
+    }
     match (&mut outbox.phase, chosen) {
         (_, None) | (Phase::Streaming | Phase::Left { .. }, _) => {}
         (phase, Some(Backfill::None)) => *phase = Phase::Streaming,

@@ -3,8 +3,8 @@
 use super::{
     alarm::{Alarm, Fault},
     conditions::passed_over_of,
-    identity::remember_catalog,
-    observed::Observed,
+    identity::{remember_catalog, table_of},
+    observed::{Observed, ObservedTable},
 };
 use crate::{
     Commit, Lsn, Moment, Position, Source,
@@ -25,6 +25,9 @@ pub struct Mended<'a> {
 /// `state` is aligned. Returns the new gaps, which the state has too.
 pub fn accept(state: &mut State, alarms: &[Alarm], mended: &Mended) -> Vec<Gap> {
     let known = state.gaps.len();
+    if alarms.iter().any(Alarm::voids_positions) {
+        forget_transaction_ids(state);
+    }
     for at in 0..state.outboxes.len() {
         let causes: Vec<_> = alarms.iter().filter(|alarm| touches(alarm, state, mended.seen, at)).collect();
         if causes.is_empty() {
@@ -33,13 +36,26 @@ pub fn accept(state: &mut State, alarms: &[Alarm], mended: &Mended) -> Vec<Gap> 
         let outbox = &mut state.outboxes[at];
         if outbox.has_left() && at >= mended.seen.sources.len() {
             // No event is owed to it now, but it must not come back as if it had missed none.
-            outbox.damage = Some(format!("while {} was not in the config, {}", outbox.name, causes[0]));
+            outbox.damage = Some(format!(
+                "{} was not in the config when a gap was accepted ({})",
+                outbox.name, causes[0]
+            ));
         } else {
             record_gap(state, at, &causes, mended);
         }
     }
     rebase(state, alarms, mended);
     state.gaps[known..].to_vec()
+}
+
+/// In another history they mean other transactions.
+fn forget_transaction_ids(state: &mut State) {
+    state.checkpoint.last_foreign_gap = state.checkpoint.last_gap;
+    state.checkpoint.sent_below = 0;
+    for outbox in &mut state.outboxes {
+        outbox.owed_from = None;
+        outbox.mapped_from.take_if(|xid| *xid > 0);
+    }
 }
 
 /// Whether the alarm means that events of outbox number `at` may be missing.
@@ -76,6 +92,16 @@ fn record_gap(state: &mut State, at: usize, causes: &[&Alarm], mended: &Mended) 
         }
     }
 
+    // A new table's rows can be copies of delivered ones.
+    let sent_below = from.as_ref().filter(|_| !has(&[Fault::Gone, Fault::Replaced]));
+    let sent_below = sent_below.map(|from| sent_past(state, at, from));
+    // If a table was only replaced, the slot has all of the old one's rows.
+    let is_old_table =
+        state.outboxes[at].table().is_some() && !(causes.len() == 1 && has(&[Fault::Replaced]));
+    let table = match mended.seen.sources.get(at) {
+        Some(_) if !is_old_table => table_of(state, mended.seen, at).map(ObservedTable::oid),
+        _ => state.outboxes[at].table(),
+    };
     let position = state.position_of(&state.outboxes[at]);
     let outbox = &mut state.outboxes[at];
     state.checkpoint.last_gap += 1;
@@ -83,11 +109,15 @@ fn record_gap(state: &mut State, at: usize, causes: &[&Alarm], mended: &Mended) 
         id: state.checkpoint.last_gap,
         outbox: outbox.name.clone(),
         outbox_id: outbox.id.clone(),
+        table,
         cause: causes.iter().map(ToString::to_string).collect::<Vec<_>>().join("; "),
         accepted_at: mended.until.time,
         from: from.clone(),
         until: mended.until.clone(),
+        sent_below,
+        mark: outbox.mark.clone(),
     });
+    outbox.had_gap = true;
     outbox.damage = None;
     outbox.forget_uncleaned();
     if leaves {
@@ -98,6 +128,16 @@ fn record_gap(state: &mut State, at: usize, causes: &[&Alarm], mended: &Mended) 
     } else if abandons_backfill {
         outbox.phase = Phase::Streaming;
     }
+}
+
+/// A bound on the rows that outbox number `at` has sent although `from` does not show them. There are
+/// none after a clean stop, and a moment's worth after a crash.
+fn sent_past(state: &State, at: usize, from: &Moment) -> u64 {
+    let (outbox, checkpoint) = (&state.outboxes[at], &state.checkpoint);
+    let was_sending = outbox.begins.is_some() && !outbox.has_left();
+    let sent_later = checkpoint.sent.is_some_and(|sent| sent.transaction.commit_lsn >= from.lsn)
+        || checkpoint.sent_below > from.snapshot.xmax();
+    if was_sending && sent_later { checkpoint.sent_below } else { 0 }
 }
 
 /// Makes the state one of this server, with the stream starting where the slot stands.

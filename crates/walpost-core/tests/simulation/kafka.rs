@@ -58,6 +58,9 @@ impl Kafka {
 pub struct Sink {
     pub epoch: u32,
     pub stored: Option<Committed>,
+    /// The rows that have a receipt for another try at their clean-up, in the open and the sealed batch.
+    pub retries: Vec<usize>,
+    sealed_retries: Vec<usize>,
     batches: Batches,
     in_flight: [VecDeque<(Record, Batch)>; PARTITIONS],
     /// The sealed batch's state, and whether more than its checkpoint has changed.
@@ -81,6 +84,7 @@ impl Sink {
 
     pub fn seal(&mut self, records: Vec<StateRecord>, entries_changed: bool) {
         self.state = (records, entries_changed);
+        self.sealed_retries = std::mem::take(&mut self.retries);
         self.batches.seal();
     }
 
@@ -121,6 +125,8 @@ impl Sink {
         for record in std::mem::take(&mut world.kafka.uncommitted) {
             world.deliver(record);
         }
+        // A stored receipt is as good as the clean-up.
+        self.sealed_retries.drain(..).for_each(|id| world.clean(id));
         let (records, entries_changed) = std::mem::take(&mut self.state);
         if entries_changed {
             world.store(records);

@@ -23,6 +23,7 @@ const SEEDS: Range<u64> = 0..300;
 /// How often each situation must be reached in 100 seeds. A run that reaches none proves nothing.
 const SITUATIONS: &[(&str, usize)] = &[
     ("a backfill is resumed", 100),
+    ("a clean-up is postponed", 100),
     ("a commit's reply is lost", 20),
     ("a commit's request is lost", 20),
     ("a crash rewinds the slot", 100),
@@ -31,6 +32,7 @@ const SITUATIONS: &[(&str, usize)] = &[
     ("a gap has a lower bound", 100),
     ("a gap has no lower bound", 5),
     ("a gap is dismissed", 20),
+    ("a gap proves a row unsent", 1000),
     ("a held event is sent", 200),
     ("a lost slot is accepted", 10),
     ("a passed-over table is accepted", 50),

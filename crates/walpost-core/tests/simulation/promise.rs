@@ -110,6 +110,24 @@ impl World {
         self.note("a row is cleaned");
     }
 
+    /// A repair sends the rows that a new gap's bounds prove unsent, without finding them in Kafka.
+    pub fn require_unsent(&mut self, gap: &Gap, table: usize) {
+        let (Some(from), Some(sent_below), true) = (&gap.from, gap.sent_below, self.exactly_once) else {
+            return;
+        };
+        for id in 0..self.postgres.rows.len() {
+            let Row { table: its_table, xid, .. } = self.postgres.rows[id];
+            if its_table == table && xid >= sent_below && !from.snapshot.shows(xid) {
+                assert!(
+                    !self.promise.delivered.contains(&id),
+                    "a gap calls a sent row unsent: {}",
+                    self.describe(id)
+                );
+                self.note("a gap proves a row unsent");
+            }
+        }
+    }
+
     /// Each event of `tables` that is owed and commits below `lsn` is delivered and cleaned up, or lies
     /// in a gap. Returns how many are missing in gaps.
     pub fn require_done_below(&self, lsn: Lsn, tables: &[usize]) -> usize {

@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 
 use walpost_core::{
-    Lsn,
+    Lsn, Snapshot,
     formats::state::{Cursor, Phase, State},
 };
 
@@ -15,11 +15,12 @@ use crate::{
 /// The rows of each table that had committed below `lsn`.
 pub struct TableSnapshot {
     lsn: Lsn,
+    snapshot: Snapshot,
     rows: Vec<Vec<usize>>,
 }
 
 pub enum Scanned {
-    Snapshot(Lsn),
+    Snapshot(Lsn, Snapshot),
     Row { outbox: usize, id: usize, sent_before: bool },
     End(usize),
 }
@@ -39,7 +40,11 @@ pub struct Backfill {
 
 impl TableSnapshot {
     pub fn take(postgres: &mut Postgres) -> Self {
-        Self { lsn: postgres.flush(), rows: (0..TABLES).map(|table| postgres.visible_rows(table)).collect() }
+        Self {
+            lsn: postgres.flush(),
+            snapshot: postgres.places().1.snapshot,
+            rows: (0..TABLES).map(|table| postgres.visible_rows(table)).collect(),
+        }
     }
 }
 
@@ -83,7 +88,7 @@ impl Backfill {
             self.queue.extend(rows.map(|&id| Scanned::Row { outbox, id, sent_before: Some(id) <= sent }));
             self.queue.push_back(Scanned::End(outbox));
         }
-        Some(Scanned::Snapshot(snapshot.lsn))
+        Some(Scanned::Snapshot(snapshot.lsn, snapshot.snapshot.clone()))
     }
 }
 

@@ -197,8 +197,14 @@ impl Session {
             return false;
         }
         let rows = world.rng.usize(1..=self.to_clean.len());
-        self.to_clean.drain(..rows).for_each(|id| world.clean(id));
-        self.engine.cleaned(rows);
+        if world.rng.u8(..8) == 0 {
+            world.note("a clean-up is postponed");
+            self.sink.retries.extend(self.to_clean.drain(..rows));
+            self.engine.postponed(rows);
+        } else {
+            self.to_clean.drain(..rows).for_each(|id| world.clean(id));
+            self.engine.cleaned(rows);
+        }
         true
     }
 
@@ -240,7 +246,7 @@ impl Session {
             return Ok(true);
         }
         match scanned {
-            Scanned::Snapshot(lsn) => self.engine.snapshot_taken(lsn),
+            Scanned::Snapshot(lsn, snapshot) => self.engine.snapshot_taken(lsn, &snapshot),
             Scanned::End(outbox) => self.engine.scan_ended(outbox),
             Scanned::Row { outbox, id, sent_before } => {
                 let cells = OwnedRow::from_iter(world.postgres.rows[id].cells(id).map(Some));

@@ -111,6 +111,7 @@ impl World {
                 "a gap has no lower bound"
             });
             let table = crate::postgres::table_named(&gap.outbox);
+            self.require_unsent(&gap, table);
             self.promise.tables[table].uncleaned_below = self.postgres.rows.len();
         }
         self.promise.may_alarm = false;

@@ -88,7 +88,7 @@ impl Relay {
     ) -> Result<()> {
         let (servers, outboxes) = Servers::beside(self).await?;
         if let Some(age) = self.longest_delete_after() {
-            receipts::ensure_topic(&servers.cluster, age).await?;
+            receipts::ensure_topic(&servers.cluster, Some(age)).await?;
         }
         let pipeline = Pipeline::late(self, Late::Redrive, topic);
         let mut publisher = Publisher::beside(&servers.cluster, pipeline, refusals).await?;
@@ -157,6 +157,6 @@ async fn redrive_batch(
     }
     publisher.sink.commit(Vec::new()).await?;
     done.letters.append(&mut sent);
-    Cleaner::new(&servers.primary, outboxes).clean(rows).await?;
+    Cleaner::new(&servers.primary, &servers.cluster, outboxes).clean_for(&mut publisher.sink, rows).await?;
     stopped.map_or(Ok(()), Err)
 }

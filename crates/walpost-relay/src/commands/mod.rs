@@ -23,4 +23,4 @@ pub use replay::Replayed;
 pub use selection::Selection;
 pub use status::Status;
 pub use teardown::Teardown;
-pub use verify::{Audit, Findings};
+pub use verify::{Audit, Findings, Mode};

@@ -2,7 +2,7 @@
 
 use serde::Serialize;
 use tokio_util::sync::CancellationToken;
-use walpost_core::{Error, Result, admit_topic, formats::state::Cursor, row::Row};
+use walpost_core::{Error, Result, admit_topic, engine::Duty, formats::state::Cursor, row::Row};
 use walpost_kafka::{Refusals, letters};
 use walpost_postgres::scan;
 use walpost_runtime::{interrupted, retrying};
@@ -68,13 +68,15 @@ impl Relay {
             let scan =
                 selection.narrow(&outbox, outbox.ordered_scan("a replay")?)?.after(progress.cursor.as_ref());
             scan.lock(&mut connection).await?;
-            let committed = async |sent: Sent| {
+            let committed = async |sent: Sent, _: &mut Publisher<'_>| {
                 progress.events += sent.events;
                 progress.cursor = sent.cursor.or(progress.cursor.take());
                 if stop.is_cancelled() { Err(interrupted().at_once()) } else { Ok(()) }
             };
-            let wanted = |mapper: &mut _, row: &Row| !set_aside.holds(&outbox.id, mapper, row);
-            send_scan("replay", (&outbox, &scan), &mut connection, &mut publisher, wanted, committed).await?;
+            let duty = |mapper: &mut _, row: &Row, _: &Row| {
+                if set_aside.holds(&outbox.id, mapper, row) { Duty::Nothing } else { Duty::Send }
+            };
+            send_scan("replay", (&outbox, &scan), &mut connection, &mut publisher, duty, committed).await?;
             progress.outbox += 1;
             progress.cursor = None;
         }

@@ -18,11 +18,6 @@ pub struct Selection {
 }
 
 impl Selection {
-    /// Whether it leaves out rows of the outboxes that it picks.
-    pub(super) fn narrows(&self) -> bool {
-        self.since.is_some() || self.until.is_some() || self.condition.is_some()
-    }
-
     /// The outboxes that have a table and are picked.
     pub(super) fn pick<'a>(&self, outboxes: &'a [BoundOutbox]) -> Result<Vec<&'a BoundOutbox>> {
         let picked = |outbox: &&BoundOutbox| {

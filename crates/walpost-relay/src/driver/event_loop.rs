@@ -11,7 +11,7 @@ use walpost_core::{
     Error, Mapper, Result,
     decoder::{Change, Decoder, Event},
     engine::{Action, Duty, End, Engine, confirm::Confirmable},
-    formats::{letter::Letter, mark::Mark},
+    formats::{letter::Letter, mark::Mark, state::Gap},
     row::Row,
 };
 use walpost_postgres::{
@@ -22,7 +22,7 @@ use walpost_postgres::{
 use super::{Task, looks::Look, timing::Timing};
 use crate::{
     backfill::{Scanned, ScannedRows},
-    cleanup::{Cleaned, RowsToClean, sweep::Swept},
+    cleanup::{Cleaned, RowsToClean, Step},
     outbox::BoundOutbox,
     pipeline::{Fate, Publisher},
 };
@@ -39,8 +39,8 @@ pub struct Channels<'a> {
     pub scan: &'a Notify,
     pub scanned: mpsc::Receiver<Scanned>,
     pub to_clean: mpsc::UnboundedSender<RowsToClean>,
-    pub cleaned: mpsc::UnboundedReceiver<Cleaned>,
-    pub swept: mpsc::UnboundedReceiver<Swept>,
+    pub cleaned: mpsc::UnboundedReceiver<(Step, Cleaned)>,
+    pub open_gaps: mpsc::UnboundedReceiver<Vec<Gap>>,
 }
 
 pub struct Ended {
@@ -136,11 +136,11 @@ impl<'a, 'k> EventLoop<'a, 'k> {
                     self.publisher.sink.refresh_routes().await;
                     self.engine.looked(seen, flushed, Instant::now())?;
                 }
-                Some(cleaned) = self.channels.cleaned.recv() => {
-                    self.task.metrics.cleaned.inc_by(cleaned.looked_for);
-                    self.engine.cleaned(cleaned.rows);
+                Some((step, cleaned)) = self.channels.cleaned.recv() => self.cleaned(step, &cleaned),
+                Some(open) = self.channels.open_gaps.recv() => {
+                    self.engine.keep_gaps(&open);
+                    self.publisher.follow_gaps(&self.engine.state().gaps);
                 }
-                Some(swept) = self.channels.swept.recv() => self.swept(swept),
                 chunk = next_chunk, if self.engine.may_read() => self.read(chunk?, &mut decoder).await?,
                 Some(scanned) = self.channels.scanned.recv(), if self.engine.may_scan() => self.scanned(scanned).await?,
                 outcome = &mut backfill, if is_scanning => {
@@ -260,12 +260,13 @@ impl<'a, 'k> EventLoop<'a, 'k> {
 
     async fn scanned(&mut self, scanned: Scanned) -> Result<()> {
         match scanned {
-            Scanned::Snapshot(lsn) => self.engine.snapshot_taken(lsn),
+            Scanned::Snapshot(lsn, snapshot) => self.engine.snapshot_taken(lsn, &snapshot),
             Scanned::End(outbox) => self.engine.scan_ended(outbox),
             Scanned::Rows(ScannedRows { outbox, batch, order, sent_before }) => {
                 let mut mapper = self.outboxes[outbox].mapper();
                 for row in batch.rows() {
-                    let duty = self.engine.scanned(outbox, &mapper, &row, sent_before);
+                    let duty =
+                        self.engine.scanned(outbox, &mapper, &row, sent_before.has(|| mapper.identity(&row)));
                     let fate = self.carry_out(duty, outbox, &mut mapper, &row).await?;
                     let now = Instant::now();
                     self.backfilled[outbox] += u64::from(matches!(fate, Some(Fate::Sent(_))));
@@ -308,13 +309,26 @@ impl<'a, 'k> EventLoop<'a, 'k> {
         Ok(fate)
     }
 
-    fn swept(&mut self, swept: Swept) {
-        match swept {
-            Swept::Receipts { outbox, offset, rows } => {
-                self.task.metrics.cleaned.inc_by(rows);
-                self.engine.swept(outbox, offset, rows);
+    fn cleaned(&mut self, step: Step, cleaned: &Cleaned) {
+        cleaned.store_in(&mut self.publisher.sink.receipts);
+        let mut uncleaned = self.engine.state().checkpoint.uncleaned + cleaned.rows_left();
+        match step {
+            Step::Rows(rows) if cleaned.rows_left() > 0 => self.engine.postponed(rows),
+            Step::Rows(rows) => self.engine.cleaned(rows),
+            Step::Swept { outbox, offset } => {
+                self.engine.swept(outbox, offset, cleaned.done + cleaned.rows_left())
             }
-            Swept::Round => self.engine.sweep_ended(),
+            Step::Retried(offset) => {
+                self.engine.retried(offset);
+                uncleaned -= cleaned.rows_left();
+            }
+            Step::Round(left) => {
+                self.engine.sweep_ended();
+                uncleaned = left;
+            }
         }
+        self.engine.set_uncleaned(uncleaned, cleaned.made_topic);
+        self.task.metrics.uncleaned.set(uncleaned as i64);
+        self.task.metrics.cleaned.inc_by(cleaned.done);
     }
 }

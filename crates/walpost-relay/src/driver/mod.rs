@@ -11,14 +11,15 @@ use std::time::Instant;
 
 use event_loop::{Channels, EventLoop};
 use looks::Looks;
-use tokio::sync::{Notify, mpsc, watch};
+use tokio::sync::{Mutex, Notify, mpsc, watch};
 use tokio_util::sync::CancellationToken;
 use walpost_core::{
-    Result,
+    Lsn, Result,
     engine::{End, Engine, Setup},
     formats::{
         letter::{Letter, SetAside},
         mark::Mark,
+        state::{OutboxState, Phase},
     },
 };
 use walpost_kafka::{Delivery, letters};
@@ -27,7 +28,8 @@ use walpost_runtime::Until;
 
 use crate::{
     Relay, backfill,
-    cleanup::{Cleaner, sweep},
+    cleanup::{self, Cleaner, sweep::Sweep},
+    gaps,
     metrics::Metrics,
     pipeline::{Pipeline, Publisher},
     servers::Servers,
@@ -45,7 +47,7 @@ pub struct Task<'a> {
 
 /// Returns how the session has ended in good order, and the event that it has set aside on request.
 pub async fn run(relay: &Relay, session: Session<'_>, task: &Task<'_>) -> Result<(End, Option<Letter>)> {
-    let Session { mut leader, servers, sink, state, writer, outboxes, snapshot } = session;
+    let Session { mut leader, servers, sink, state, writer, outboxes, snapshot, slot_start } = session;
     let Servers { primary, mut connection, mut observer, cluster } = servers;
     let mut setup = Setup {
         exactly_once: cluster.kafka.config.delivery == Delivery::ExactlyOnce,
@@ -53,7 +55,14 @@ pub async fn run(relay: &Relay, session: Session<'_>, task: &Task<'_>) -> Result
         set_aside: SetAside::default(),
     };
     if outboxes.iter().any(|outbox| outbox.config.cleans_at_once()) {
-        setup.set_aside = leader.holding(letters::set_aside(&cluster)).await?;
+        // Only the events that come again, and a backfill's rows, are cleaned up without being sent.
+        let is_resumed = |outbox: &OutboxState| matches!(outbox.phase, Phase::Backfilling(_));
+        let since = if state.outboxes.iter().any(is_resumed) {
+            Lsn::default()
+        } else {
+            state.checkpoint.resumed_from.max(slot_start)
+        };
+        setup.set_aside = leader.holding(letters::set_aside_since(&cluster, since)).await?;
     }
     if task.until == Until::Drained {
         setup.drain_to = Some(catalog::horizon(&mut connection).await?);
@@ -64,20 +73,46 @@ pub async fn run(relay: &Relay, session: Session<'_>, task: &Task<'_>) -> Result
 
     let to_scan = state.outboxes.iter().enumerate().filter(|(_, outbox)| outbox.needs_scan());
     let to_scan = to_scan.map(|(at, outbox)| (at, outbox.phase.clone())).collect();
-    let receipts = state.outboxes.iter().map(|outbox| outbox.swept).collect();
     let (mark_sender, marks) = watch::channel(Mark::new(&cluster.kafka.name, &state, seen.database_oid));
     let (look_requests, requests) = mpsc::unbounded_channel();
     let (look_sender, looks) = mpsc::unbounded_channel();
     let (scan_sender, scanned) = mpsc::channel(2);
     let (to_clean, stored) = mpsc::unbounded_channel();
-    let (cleaned_sender, cleaned) = mpsc::unbounded_channel();
-    let (swept_sender, swept) = mpsc::unbounded_channel();
+    let (steps, cleaned) = mpsc::unbounded_channel();
+    let (gap_sender, open_gaps) = mpsc::unbounded_channel();
     let scan = Notify::new();
-    let channels =
-        Channels { look_requests, looks, marks: mark_sender, scan: &scan, scanned, to_clean, cleaned, swept };
+    let channels = Channels {
+        look_requests,
+        looks,
+        marks: mark_sender,
+        scan: &scan,
+        scanned,
+        to_clean,
+        cleaned,
+        open_gaps,
+    };
+    let cleaner = Mutex::new(Cleaner::new(&primary, &cluster, &outboxes).with_state(&state));
+    let sweep = Sweep::new(&cleaner, &cluster, &outboxes, &state, steps.clone());
+    let has_gaps = !state.gaps.is_empty();
+    let open_gaps = gaps::follow(&cluster, |open| gap_sender.send(open.to_vec()).is_ok() && !open.is_empty());
+    let backfill = backfill::run(
+        (&primary, &cluster),
+        (&outboxes, Pipeline::new(relay)),
+        to_scan,
+        snapshot,
+        &scan,
+        scan_sender,
+    );
 
     let mut publisher = Publisher::new(sink, Pipeline::new(relay));
     publisher.skip_next = task.skips;
+    publisher.resumed_at = state
+        .checkpoint
+        .sent
+        .map(|sent| sent.transaction.commit_lsn)
+        .unwrap_or_default()
+        .max(state.checkpoint.idle);
+    publisher.follow_gaps(&state.gaps);
     let engine = Engine::new(state, writer, setup, seen, Instant::now())?;
     let event_loop = EventLoop::new(engine, stream, publisher, &outboxes, channels, task);
     let looks = Looks { walsender, requests, marks, looks: look_sender }.run(&mut connection, &mut observer);
@@ -85,9 +120,10 @@ pub async fn run(relay: &Relay, session: Session<'_>, task: &Task<'_>) -> Result
     let ended = tokio::select! {
         biased;
         Err(error) = &mut looks => return Err(error),
-        Err(error) = Cleaner::new(&primary, &outboxes).run(stored, cleaned_sender) => return Err(error),
-        Err(error) = sweep::run(Cleaner::new(&primary, &outboxes), &cluster, receipts, swept_sender) => return Err(error),
-        ended = event_loop.run(backfill::run(&primary, &outboxes, to_scan, snapshot, &scan, scan_sender)) => ended?,
+        Err(error) = cleanup::run(&cleaner, stored, steps) => return Err(error),
+        Err(error) = sweep.run() => return Err(error),
+        Err(error) = open_gaps, if has_gaps => return Err(error),
+        ended = event_loop.run(backfill) => ended?,
     };
     // The lock is still ours while the last mark is written.
     looks.await?;

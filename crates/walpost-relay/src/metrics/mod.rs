@@ -43,6 +43,7 @@ pub struct Metrics {
     worst_latency: Arc<Mutex<Option<f64>>>,
     pub cleaned: Counter,
     pub cleanup_backlog: Gauge,
+    pub uncleaned: Gauge,
     /// All that was committed before this time is in Kafka.
     delivered_until: Cell<Option<Timestamp>>,
 }
@@ -90,6 +91,11 @@ impl Metrics {
             cleanup_backlog: monitor.register(
                 "cleanup_backlog_rows",
                 "Delivered rows that wait for their clean-up",
+                Gauge::default(),
+            ),
+            uncleaned: monitor.register(
+                "uncleaned_rows",
+                "Delivered rows whose clean-up has failed, and is tried again",
                 Gauge::default(),
             ),
             monitor: monitor.clone(),

@@ -3,7 +3,7 @@
 use std::time::{Duration, Instant};
 
 use tokio::time::sleep_until;
-use walpost_core::{Mapper, Result, formats::state::Cursor, row::Row};
+use walpost_core::{Mapper, Result, engine::Duty, formats::state::Cursor, row::Row};
 use walpost_postgres::{Connection, scan::Scan};
 
 use super::{
@@ -25,15 +25,15 @@ pub struct Sent {
     pub rows: RowsToClean,
 }
 
-/// Sends the rows that `wanted` picks, and calls `committed` after each transaction. `job` names the
+/// Does the `duty` that each row and its notes have, and calls `committed` after each transaction. `job` names the
 /// work for people.
 pub async fn send_scan(
     job: &str,
     (outbox, scan): (&BoundOutbox, &Scan<'_>),
     connection: &mut Connection,
     publisher: &mut Publisher<'_>,
-    mut wanted: impl FnMut(&mut Mapper, &Row) -> bool,
-    mut committed: impl AsyncFnMut(Sent) -> Result<()>,
+    mut duty: impl FnMut(&mut Mapper, &Row, &Row) -> Duty,
+    mut committed: impl AsyncFnMut(Sent, &mut Publisher<'_>) -> Result<()>,
 ) -> Result<()> {
     let mut progress = Progress::new(format!("{job} of {}", outbox.name), scan, connection).await?;
     let (mut rows, mut mapper, mut more) = (scan.rows(connection).await?, outbox.mapper(), true);
@@ -54,8 +54,13 @@ pub async fn send_scan(
             }
             read += 1;
             let row = rows.row();
-            if !wanted(&mut mapper, &row) {
-                continue;
+            match duty(&mut mapper, &row, &rows.notes()) {
+                Duty::Send => {}
+                Duty::Clean => {
+                    sent.rows.add(outbox.place, &mapper, &row);
+                    continue;
+                }
+                Duty::Nothing => continue,
             }
             match publisher.send(&outbox.id, &mut mapper, &row).await? {
                 Fate::Sent(_) => {
@@ -71,7 +76,7 @@ pub async fn send_scan(
         }
         publisher.sink.commit(Vec::new()).await?;
         progress.add(read);
-        committed(sent).await?;
+        committed(sent, publisher).await?;
         stopped.map_or(Ok(()), Err)?;
     }
     Ok(())

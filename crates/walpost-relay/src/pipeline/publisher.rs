@@ -3,8 +3,11 @@
 use jiff::Timestamp;
 use tracing::warn;
 use walpost_core::{
-    Error, Mapper, Result,
-    formats::letter::{self, Body, Letter},
+    Error, Lsn, Mapper, Result,
+    formats::{
+        letter::{self, Body, Letter},
+        state::Gap,
+    },
     outbox::OnBadEvent,
     row::Row,
 };
@@ -23,6 +26,10 @@ pub struct Publisher<'a> {
     /// Set aside the next event that cannot be sent, whatever the config says.
     pub skip_next: bool,
     pub skipped: Option<Letter>,
+    /// No earlier session has read a commit past this.
+    pub resumed_at: Lsn,
+    /// The ids of the outboxes that have an open gap.
+    with_gaps: Vec<String>,
     pipeline: Pipeline,
 }
 
@@ -38,7 +45,22 @@ pub enum Fate {
 
 impl<'a> Publisher<'a> {
     pub fn new(sink: Sink<'a>, pipeline: Pipeline) -> Self {
-        Self { sink, counts: Counts::default(), skip_next: false, skipped: None, pipeline }
+        Self {
+            sink,
+            counts: Counts::default(),
+            skip_next: false,
+            skipped: None,
+            resumed_at: Lsn::default(),
+            with_gaps: Vec::new(),
+            pipeline,
+        }
+    }
+
+    /// While a gap is open, each row of its outbox gets a receipt. A repair then knows what was sent,
+    /// whatever Kafka has dropped since.
+    pub fn follow_gaps(&mut self, open: &[Gap]) {
+        self.with_gaps =
+            open.iter().filter(|gap| gap.table.is_some()).map(|gap| gap.outbox_id.clone()).collect();
     }
 
     /// For a job with a late pipeline. It fences earlier runs of that job.
@@ -56,8 +78,10 @@ impl<'a> Publisher<'a> {
                 Outcome::Sent => {
                     let size = record.size();
                     self.counts.add(&record.topic, size);
+                    let needs_receipt = mapper.outbox.delete_after().is_some()
+                        || self.with_gaps.iter().any(|id| id == outbox_id);
                     // A replay is a second copy, perhaps for another topic.
-                    if mapper.outbox.delete_after().is_some() && late != Some(Late::Replay) {
+                    if needs_receipt && late != Some(Late::Replay) {
                         self.sink.receipts.add(outbox_id, mapper, row);
                     }
                     return Ok(Fate::Sent(size));
@@ -78,8 +102,9 @@ impl<'a> Publisher<'a> {
         let (name, is_late) = (mapper.describe(row), self.pipeline.late.is_some());
         let event = format!("event {name} of {}", mapper.outbox.source);
         // A layout that does not fit is the config's fault, and would dead-letter every event.
+        let is_first_try = matches!(self.pipeline.late, None | Some(Late::Repair));
         let by_policy =
-            mapper.outbox.on_bad_event == OnBadEvent::DeadLetter && !is_late && mapper.fits().is_ok();
+            mapper.outbox.on_bad_event == OnBadEvent::DeadLetter && is_first_try && mapper.fits().is_ok();
         let asked = self.skip_next && !(by_policy && matches!(outcome, Outcome::Bad(_)));
         let reason = match outcome {
             Outcome::Sent => unreachable!("it was not sent"),
@@ -96,7 +121,8 @@ impl<'a> Publisher<'a> {
             }
         };
         warn!("{event} is set aside as a dead letter: {reason}");
-        let scanned = || format!("row-{:016x}", mapper.identity(row) as u64 ^ xxh3_64(outbox_id.as_bytes()));
+        let scanned =
+            || format!("row-{:016x}", row.digest(0..row.width()) as u64 ^ xxh3_64(outbox_id.as_bytes()));
         let letter = Letter {
             version: letter::VERSION,
             id: row.commit.map_or_else(scanned, |commit| commit.position().to_string()),
@@ -107,6 +133,8 @@ impl<'a> Publisher<'a> {
             reason,
             set_aside_at: Timestamp::now(),
             commit: row.commit,
+            read_through: Some(self.resumed_at)
+                .filter(|lsn| row.commit.is_some_and(|commit| commit.transaction.commit_lsn < *lsn)),
             bytes: 0,
             part: 0,
             parts: 0,

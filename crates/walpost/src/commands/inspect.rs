@@ -92,7 +92,10 @@ fn standing(status: &commands::Status) -> String {
     let backfills =
         status.checkpoint.iter().flat_map(|stored| &stored.outboxes).filter(|state| state.needs_scan());
     let backfills = backfills.map(|state| ("Backfilling", state.name.clone()));
-    table(rows.into_iter().chain(backfills).map(|(name, value)| [name.into(), value]))
+    let uncleaned = stored
+        .filter(|stored| stored.uncleaned > 0)
+        .map(|stored| ("Uncleaned rows", stored.uncleaned.to_string()));
+    table(rows.into_iter().chain(uncleaned).chain(backfills).map(|(name, value)| [name.into(), value]))
         + &gap_list("\nOpen gaps (`walpost verify --repair` sends what is missing):", &status.gaps)
         + &list("\nProblems (`walpost check` says more):", &status.problems)
 }

@@ -24,7 +24,7 @@ fn recovered(recovery: &Recovery) -> String {
         return "Nothing is wrong with the slot, the publication or the checkpoint.".into();
     };
     let next = if recovery.gap {
-        ", then run `walpost verify --repair` to send what is missing from the retained rows"
+        ", then run `walpost verify --repair`: it sends what is missing from the retained rows, and names any gap that only `walpost gaps dismiss` can close"
     } else {
         ""
     };

@@ -2,7 +2,7 @@
 
 use tokio_util::sync::CancellationToken;
 use walpost_core::Result;
-use walpost_relay::commands::{Audit, Findings, Selection};
+use walpost_relay::commands::{Audit, Findings, Mode, Selection};
 
 use super::interrupted;
 use crate::{
@@ -13,10 +13,14 @@ use crate::{
 
 pub async fn verify(arguments: cli::Verify, stop: &CancellationToken) -> Result<Status> {
     let relay = Config::load(&arguments.target)?.relay()?;
-    let audit =
-        relay.verify(&arguments.rows.into(), arguments.repair, stop).await?.ok_or_else(interrupted)?;
+    let mode = if arguments.repair {
+        Mode::Repair { include_unknown: arguments.include_unknown }
+    } else {
+        Mode::Verify
+    };
+    let audit = relay.verify(&arguments.rows.into(), mode, stop).await?.ok_or_else(interrupted)?;
     arguments.format.print(&audit, |audit| {
-        audit.outboxes.iter().map(findings).collect::<String>() + &gaps(audit) + &conclusion(audit)
+        audit.outboxes.iter().map(findings).collect::<String>() + &gaps(audit) + &conclusion(audit, mode)
     });
     Ok(if audit.passed { Status::Done } else { Status::Finding })
 }
@@ -30,31 +34,57 @@ fn findings(found: &Findings) -> String {
     ];
     let if_any = [
         (found.unsendable, "unsendable"),
+        (found.sent, "sent and no longer in their topic"),
         (found.pending, "pending"),
         (found.dead_letters, "set aside as dead letters"),
-        (found.unknown, "unknown (expired or compacted)"),
     ];
     let counts = always.into_iter().chain(if_any.into_iter().filter(|(rows, _)| *rows > 0));
     let counts: Vec<_> = counts.map(|(rows, what)| format!("{rows} {what}")).collect();
-    format!("{}: {}\n{}", found.outbox, counts.join(", "), list("For example:", &found.examples))
+    let unknown = match (found.unknown, found.unknown_in_gaps) {
+        (0, _) => String::new(),
+        (rows, in_gaps) => format!(
+            "  {rows} unknown, of which {in_gaps} may lie in an open gap: not found, but their records may have expired \
+            or been compacted, or the rows or the config have changed since\n"
+        ),
+    };
+    format!("{}: {}\n{unknown}{}", found.outbox, counts.join(", "), list("For example:", &found.examples))
 }
 
 fn gaps(audit: &Audit) -> String {
     let closed =
-        "Closed, as Kafka has every retained row. Events whose rows are gone could not be brought back:";
-    let open = "Open. `walpost verify --repair` closes a table's gap once no row is unknown. \
-        One of messages or of a removed outbox needs `walpost gaps dismiss ID`:";
-    gap_list(closed, &audit.closed_gaps) + &gap_list(open, &audit.open_gaps)
+        "Closed, as every retained row is sent. Events whose rows were deleted cannot be brought back:";
+    let beyond = "Open, and no repair can bring their events back, since the config has no table with their rows. \
+        `walpost gaps dismiss ID` closes one:";
+    let (beyond_repair, open): (Vec<_>, Vec<_>) =
+        audit.open_gaps.iter().cloned().partition(|gap| audit.beyond_repair.contains(&gap.id));
+    gap_list(closed, &audit.closed_gaps) + &gap_list("Open:", &open) + &gap_list(beyond, &beyond_repair)
 }
 
-fn conclusion(audit: &Audit) -> String {
-    match audit.repaired {
-        0 if audit.outboxes.iter().any(|found| found.missing > 0) => {
-            "`walpost verify --repair` sends what is missing.".into()
-        }
-        0 => String::new(),
-        repaired => format!("Sent {}, with the header walpost.late.", count(repaired, "missing event")),
+fn conclusion(audit: &Audit, mode: Mode) -> String {
+    let sum = |count: fn(&Findings) -> u64| audit.outboxes.iter().map(count).sum::<u64>();
+    let can_be_repaired = audit.open_gaps.len() > audit.beyond_repair.len();
+    let mut lines = Vec::new();
+    if audit.repaired > 0 {
+        lines.push(format!("Sent {}, with the header walpost.late.", count(audit.repaired, "missing event")));
     }
+    if audit.has_lost_slot {
+        lines.push(
+            "The slot is lost. Run `walpost recover --accept-gap`, so that a repair knows the gap.".into(),
+        );
+    } else if mode == Mode::Verify {
+        if !audit.is_rehearsal && (can_be_repaired || sum(|found| found.missing) > 0) {
+            lines.push("`walpost verify --repair` sends what is missing.".into());
+        }
+    } else if can_be_repaired && sum(|found| found.unknown_in_gaps) > 0 {
+        lines.push(format!(
+            "Unknown rows keep a gap open. `walpost verify --repair --include-unknown` sends those {}, \
+            which consumers may already have; `walpost gaps dismiss ID` leaves them.",
+            sum(|found| found.unknown_in_gaps)
+        ));
+    } else if can_be_repaired {
+        lines.push("A gap stays open while a row of it is unsendable or left out by a flag, or a transaction from its time has not ended.".into());
+    }
+    lines.join("\n")
 }
 
 pub async fn replay(arguments: cli::Replay, stop: &CancellationToken) -> Result<Status> {

@@ -3,7 +3,9 @@
 use std::collections::BTreeMap;
 
 use walpost_core::{Error, Result, outbox::OnBadEvent};
-use walpost_kafka::{Cluster, NewTopics, Refusals, Sink, TopicRules, inspect::Description, receipts};
+use walpost_kafka::{
+    Cluster, NewTopics, Refusals, Sink, TopicRules, checkpoints, inspect::Description, letters, receipts,
+};
 use walpost_runtime::Checklist;
 
 use crate::Relay;
@@ -29,22 +31,15 @@ pub async fn check(
         .into_iter()
         .for_each(|()| list.ok("transactions", "the cluster grants a transactional id"));
 
-    let (checkpoint, letters) = (kafka.name.checkpoint_topic(), kafka.name.dead_letter_topic());
+    let (checkpoint, dead_letters) = (kafka.name.checkpoint_topic(), kafka.name.dead_letter_topic());
     let sets_aside = relay.outboxes.iter().any(|outbox| outbox.on_bad_event == OnBadEvent::DeadLetter);
-    let own = [Some(&checkpoint), sets_aside.then_some(&letters)];
+    let own = [Some(&checkpoint), sets_aside.then_some(&dead_letters)];
     for topic in own.into_iter().flatten() {
         let outcome = check_topic(&cluster, topic, Some(&NewTopics::default()), list).await;
-        let lasting = |rules: &TopicRules| !rules.expires && (*topic == checkpoint || !rules.compacted);
-        if list.require("topic", outcome).flatten().is_some_and(|rules| !lasting(&rules)) {
-            let remedy = if *topic == checkpoint {
-                "set its cleanup.policy to compact"
-            } else {
-                "set its cleanup.policy to delete and its retention.ms to -1"
-            };
-            list.warn(
-                "topic",
-                Error::config(format!("topic {topic} can drop records that walpost needs")).help(remedy),
-            );
+        if let Some(rules) = list.require("topic", outcome).flatten() {
+            let lasting =
+                if *topic == checkpoint { checkpoints::require_lasting } else { letters::require_lasting };
+            list.require("topic", lasting(topic, &rules));
         }
     }
     if let Some(age) = relay.longest_delete_after() {

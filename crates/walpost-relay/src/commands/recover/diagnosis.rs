@@ -11,7 +11,7 @@ use walpost_core::{
     guards::{self, Alarm, Fault, Observed},
     pgoutput,
 };
-use walpost_postgres::{publication, slot};
+use walpost_postgres::{publication, stream};
 
 use crate::{Relay, outbox::BoundOutbox, servers::Servers};
 
@@ -148,7 +148,7 @@ async fn probe(servers: &Servers, state: &State, seen: &Observed) -> Result<Opti
         alarm = alarm.take().or_else(|| reading.begin(pgoutput::begun(data)?).err());
         Ok(())
     };
-    match slot::peek(&servers.primary, seen.wal_end, each).await {
+    match stream::read_backlog(&servers.primary, Lsn::default(), each).await {
         Err(error) if publication::was_missing(&error) => {
             Ok(Some(Alarm::PublicationWasMissing { publication: seen.publication_name.clone() }))
         }

@@ -117,6 +117,9 @@ impl Job<'_> {
             state.checkpoint.former_name = Some(self.owner);
         }
         let stored = async {
+            for gap in self.recovery.gaps.iter().filter(|gap| gap.table.is_some()) {
+                sink.receipts.add_gap(gap);
+            }
             sink.commit(writer.write(&state)).await?;
             if servers.claim_slot(&mut state, &seen).await? {
                 sink.commit(writer.write(&state)).await?;
@@ -243,6 +246,10 @@ impl Job<'_> {
             } else {
                 self.recovery.gaps = guards::accept(&mut state, &alarms, &mended);
             }
+            if self.recovery.gaps.iter().any(|gap| gap.table.is_some()) {
+                let age = self.relay.longest_delete_after();
+                state.checkpoint.made.receipt_topic |= receipts::ensure_topic(&servers.cluster, age).await?;
+            }
             state.checkpoint.undecodable_until = undecodable_until.or(state.checkpoint.undecodable_until);
             Ok(())
         };
@@ -252,6 +259,9 @@ impl Job<'_> {
 
 /// In another table or another history, the receipts so far can name rows that were never sent.
 fn void_receipts(state: &mut State, alarms: &[Alarm], upgraded: bool, end: i64) {
+    if alarms.iter().any(Alarm::voids_positions) && !upgraded {
+        state.checkpoint.retry_from = end;
+    }
     for (at, outbox) in state.outboxes.iter_mut().enumerate() {
         let voids = |alarm: &Alarm| match alarm {
             Alarm::Outbox { at: faulty, fault: Fault::Gone | Fault::Replaced, .. } => *faulty == at,
@@ -267,6 +277,7 @@ fn void_receipts(state: &mut State, alarms: &[Alarm], upgraded: bool, end: i64) 
 fn start_afresh_in_kafka(state: &mut State) {
     let Made { slot, publication, .. } = state.checkpoint.made;
     state.checkpoint.made = Made { slot, publication, ..Made::default() };
+    state.checkpoint.retry_from = 0;
     for at in 0..state.outboxes.len() {
         let position = state.position_of(&state.outboxes[at]);
         let outbox = &mut state.outboxes[at];

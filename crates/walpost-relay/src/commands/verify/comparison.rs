@@ -1,18 +1,31 @@
-//! Compares one outbox's rows with its topics.
+//! Compares some of one outbox's rows with Kafka.
 //!
-//! One scan says which records to expect, and the topics are read against that. Only if something
-//! is amiss does a second scan of the same snapshot name the rows, oldest first.
+//! One scan says which records and receipts to expect, and the topics are read against that. Unless each
+//! record is there once, a second scan of the same snapshot judges the rows, oldest first.
 
-use foldhash::{HashMap, HashSet};
+use std::collections::BTreeSet;
+
+use jiff::Timestamp;
 use serde::Serialize;
-use walpost_core::{Error, Mapper, Result, formats::letter::SetAside, row::Row};
-use walpost_kafka::{Cluster, partition, reader::OffsetRange};
+use walpost_core::{
+    Mapper, Result,
+    engine::Duty,
+    evidence::{Bounds, Evidence, Found, Place, Verdict},
+    outbox::OnBadEvent,
+    row::Row,
+};
+use walpost_kafka::Cluster;
 use walpost_postgres::{Connection, scan::Scan};
 
-use super::tally::{Standing, Tally};
+use super::{
+    Mode,
+    receipts::{GapReceipts, ReceiptTally},
+    unsent::Unsent,
+};
 use crate::{
     outbox::BoundOutbox,
     pipeline::{Judgement, Pipeline},
+    tally::RecordTally,
 };
 
 const EXAMPLES: usize = 20;
@@ -22,16 +35,21 @@ const EXAMPLES: usize = 20;
 pub struct Findings {
     pub outbox: String,
     pub present: u64,
+    /// Its record is not found, but a receipt, its mark or a redriven letter shows that it was sent.
+    pub sent: u64,
     /// Not due in Kafka yet.
     pub pending: u64,
-    /// Not in Kafka, where it may have expired or been compacted away.
-    pub unknown: u64,
     pub dead_letters: u64,
+    /// Proved unsent.
     pub missing: u64,
     pub doubled: u64,
     pub different: u64,
     /// The mapping fails on it, and it is no dead letter.
     pub unsendable: u64,
+    /// Nothing shows whether it was sent.
+    pub unknown: u64,
+    /// Those of the unknown that may lie in an open gap.
+    pub unknown_in_gaps: u64,
     /// The first few that are amiss.
     pub examples: Vec<String>,
 }
@@ -44,136 +62,192 @@ impl Findings {
     }
 }
 
+/// What [`with_notes`] has a scan note of each row.
+struct Notes {
+    xmin: u32,
+    is_marked: bool,
+    /// The selection has it.
+    is_picked: bool,
+}
+
+impl Notes {
+    fn read(notes: &Row) -> Self {
+        let xmin = notes.cell(0).and_then(|cell| str::from_utf8(cell).ok()?.parse().ok());
+        Self {
+            xmin: xmin.unwrap_or(0),
+            is_marked: notes.cell(1) == Some(b"t"),
+            is_picked: notes.cell(2) == Some(b"t"),
+        }
+    }
+}
+
+/// Has `scan` note what a comparison needs. `narrow` leaves the rows that the selection has.
+pub fn with_notes<'a>(
+    outbox: &BoundOutbox,
+    scan: Scan<'a>,
+    narrow: impl FnOnce(Scan<'a>) -> Result<Scan<'a>>,
+) -> Result<Scan<'a>> {
+    let is_marked = outbox.cleanup.as_ref().and_then(|cleanup| cleanup.is_marked());
+    let scan = scan.noting("xmin").noting(is_marked.as_deref().unwrap_or("false"));
+    Ok(scan.clone().noting_match(narrow(scan)?))
+}
+
 /// The work on one outbox.
 pub struct Comparison<'a> {
-    outbox: &'a BoundOutbox,
-    expected: Expected<'a>,
-    pub tally: Tally,
-    topics: HashMap<String, Retention>,
-    pub findings: Findings,
-}
-
-/// Tells which rows Kafka should have.
-pub struct Expected<'a> {
-    /// The rows whose events wait in the slot.
-    pub in_slot: Option<&'a HashSet<u128>>,
-    pub set_aside: &'a SetAside,
+    pub outbox: &'a BoundOutbox,
+    pub mode: Mode,
+    pub bounds: Bounds,
+    pub unsent: &'a Unsent,
+    pub receipts: &'a GapReceipts,
+    /// When the first of its open gaps was accepted.
+    pub accepted_at: Option<Timestamp>,
+    /// The outbox has yet to start, so this is a rehearsal against a poller's topics.
+    pub is_rehearsal: bool,
     pub pipeline: Pipeline,
+    pub findings: Findings,
+    /// The gaps that may still have a row which is not in Kafka.
+    pub unmended: BTreeSet<u32>,
 }
 
-/// Whether a record that is absent from a topic may once have been there.
-#[derive(Default)]
-struct Retention {
-    compacted: bool,
-    /// For each partition: it has dropped its oldest records, and no older row was found in it yet.
-    doubtful: Vec<bool>,
+/// What Kafka has for the rows of one scan.
+pub struct Tallies {
+    records: RecordTally,
+    receipts: ReceiptTally,
 }
 
-enum Due<'a> {
-    Judged(Judgement<'a>),
-    Pending,
-    DeadLetter,
-}
-
-impl Expected<'_> {
-    fn due(&mut self, outbox_id: &str, mapper: &mut Mapper, row: &Row) -> Due<'_> {
-        if self.in_slot.is_some_and(|waiting| !waiting.is_empty() && waiting.contains(&mapper.identity(row)))
-        {
-            Due::Pending
-        } else if self.set_aside.holds(outbox_id, mapper, row) {
-            Due::DeadLetter
-        } else {
-            Due::Judged(self.pipeline.judge(mapper, row))
-        }
-    }
-}
-
-impl<'a> Comparison<'a> {
-    pub fn new(outbox: &'a BoundOutbox, expected: Expected<'a>) -> Result<Self> {
-        let unrepeatable = outbox.config.mapping.unrepeatable();
-        if unrepeatable.topic {
-            return Err(Error::config(format!(
-                "the topic of {} depends on the commit, which its rows do not tell",
-                outbox.name
-            )));
-        }
-        let findings = Findings { outbox: outbox.name.clone(), ..Findings::default() };
-        Ok(Self { outbox, expected, tally: Tally::new(unrepeatable), topics: HashMap::default(), findings })
-    }
-
-    pub async fn expect(&mut self, scan: &Scan<'_>, connection: &mut Connection) -> Result<()> {
-        let (mut mapper, mut rows) = (self.outbox.mapper(), scan.clone().unordered().rows(connection).await?);
+impl Comparison<'_> {
+    /// Returns `None` if that has settled every row.
+    pub async fn tally(
+        &mut self,
+        scan: &Scan<'_>,
+        connection: &mut Connection,
+        cluster: &Cluster,
+    ) -> Result<Option<Tallies>> {
+        let mut records = RecordTally::new(self.outbox.config.mapping.unrepeatable());
+        let (mut mapper, mut rows) = (self.outbox.mapper(), scan.rows(connection).await?);
+        let mut receipts = self.receipts.tally(&self.outbox.id, &mapper);
+        let (mut expected, mut is_plain, mut has_gap_rows) = (0, true, false);
         while rows.advance().await? {
-            let row = rows.row();
-            match self.expected.due(&self.outbox.id, &mut mapper, &row) {
-                Due::Judged(Judgement::Event(record)) => {
-                    self.findings.present += 1;
-                    self.tally.expect(record);
-                    if !self.topics.contains_key(&record.topic) {
-                        self.topics.insert(record.topic.clone(), Retention::default());
-                    }
+            let (row, notes) = (rows.row(), Notes::read(&rows.notes()));
+            if self.bounds.place(notes.xmin) > Place::Outside {
+                receipts.expect(&row);
+                has_gap_rows = true;
+            }
+            if self.is_in_slot(&mapper, &row, &notes)
+                || self.is_redriven(&mapper, &row, &notes) == Some(false)
+            {
+                is_plain = false;
+                continue;
+            }
+            match self.pipeline.judge(&mut mapper, &row) {
+                Judgement::Event(record) => {
+                    records.expect(record);
+                    expected += 1;
                 }
-                Due::Judged(Judgement::LeftOut) => {}
-                Due::Judged(Judgement::Bad(why)) => {
-                    self.findings.unsendable += 1;
-                    self.findings.note(|| format!("event {} cannot be sent: {why}", mapper.describe(&row)));
-                }
-                Due::Pending => self.findings.pending += 1,
-                Due::DeadLetter => self.findings.dead_letters += 1,
+                Judgement::LeftOut => {}
+                Judgement::Bad(_) => is_plain = false,
             }
         }
-        self.tally.close();
-        Ok(())
-    }
-
-    pub async fn read_topics(mut self, cluster: &Cluster) -> Result<Self> {
-        for (topic, retention) in &mut self.topics {
-            let Some(partitions) = cluster.partitions(topic).await? else { continue };
-            let mut ranges = Vec::new();
-            for partition in 0..partitions {
-                ranges.push(OffsetRange { partition, offsets: cluster.extent(topic, partition).await? });
-            }
-            self.tally = cluster.fold(topic, ranges, self.tally, Tally::found).await?;
-            // Asked afterwards, since records can expire while they are read.
-            for partition in 0..partitions {
-                retention.doubtful.push(cluster.extent(topic, partition).await?.start > 0);
-            }
-            retention.compacted = cluster.rules(topic).await?.is_some_and(|rules| rules.compacted);
+        let records = records.read_topics(cluster).await?;
+        if has_gap_rows {
+            receipts = receipts.read(cluster).await?;
+        } else if is_plain && records.tally.has_each_once() {
+            self.findings.present += expected;
+            return Ok(None);
         }
-        Ok(self)
+        Ok(Some(Tallies { records, receipts }))
     }
 
-    /// Counts what is amiss with the row, and says whether it is missing.
-    pub fn is_missing(&mut self, mapper: &mut Mapper, row: &Row) -> bool {
-        let Due::Judged(Judgement::Event(record)) = self.expected.due(&self.outbox.id, mapper, row) else {
-            return false;
+    /// Counts the row, and says what a repair must do with it.
+    pub fn judge(&mut self, tallies: &mut Tallies, mapper: &mut Mapper, row: &Row, notes: &Row) -> Duty {
+        let notes = Notes::read(notes);
+        let place = self.bounds.place(notes.xmin);
+        let receipt = if place > Place::Outside { tallies.receipts.take(row) } else { Found::Nothing };
+        let is_redriven = self.is_redriven(mapper, row, &notes);
+        if self.is_in_slot(mapper, row, &notes) {
+            self.findings.pending += 1;
+            return Duty::Nothing;
+        } else if is_redriven == Some(false) {
+            self.findings.dead_letters += 1;
+            return Duty::Nothing;
+        }
+        let mut evidence = Evidence {
+            xmin: notes.xmin,
+            record: Found::Nothing,
+            receipt,
+            is_marked: notes.is_marked,
+            has_id: true,
+            is_topic_whole: true,
         };
-        let standing = self.tally.judge(record);
-        let retention = self.topics.get_mut(&record.topic).expect("the first scan saw this topic");
-        let partition = partition::of(record, mapper.outbox.partitioner, retention.doubtful.len() as i32);
-        let doubtful = match partition.and_then(|partition| retention.doubtful.get_mut(partition as usize)) {
-            Some(doubtful) => std::mem::replace(doubtful, *doubtful && standing == Standing::Absent),
-            None => retention.doubtful.contains(&true),
+        // The topic that lacks it, or why it cannot be sent.
+        let problem = match self.pipeline.judge(mapper, row) {
+            Judgement::LeftOut => return Duty::Nothing,
+            Judgement::Bad(why) => Err(why),
+            Judgement::Event(record) => {
+                evidence.record = tallies.records.take(record);
+                evidence.has_id = tallies.records.has_id(record) || self.is_rehearsal;
+                evidence.is_topic_whole = tallies.records.is_whole(&record.topic);
+                Ok(&record.topic)
+            }
         };
-        let (count, what) = match standing {
-            Standing::Present => return false,
-            Standing::Absent if doubtful || retention.compacted => (&mut self.findings.unknown, None),
-            Standing::Absent => (&mut self.findings.missing, Some("is missing from")),
-            Standing::Doubled => (&mut self.findings.doubled, Some("is more than once in")),
-            Standing::Different => (&mut self.findings.different, Some("differs from its record in")),
+        let verdict = match self.bounds.judge(evidence) {
+            Verdict::Missing | Verdict::Unknown if is_redriven.is_some() => Verdict::Sent,
+            verdict => verdict,
+        };
+
+        let findings = &mut self.findings;
+        let (count, what) = match verdict {
+            Verdict::Present => (&mut findings.present, None),
+            Verdict::Sent => (&mut findings.sent, None),
+            // With no poller's work to check, the first start's backfill choice has yet to decide.
+            Verdict::Missing | Verdict::Unknown
+                if self.is_rehearsal && problem.is_ok() && self.outbox.config.pending.is_none() =>
+            {
+                (&mut findings.pending, None)
+            }
+            Verdict::Unknown => (&mut findings.unknown, None),
+            Verdict::Missing if problem.is_err() => (&mut findings.unsendable, Some("cannot be sent")),
+            Verdict::Missing => (&mut findings.missing, Some("is missing from")),
+            Verdict::Doubled => (&mut findings.doubled, Some("is more than once in")),
+            Verdict::Different => (&mut findings.different, Some("differs from its record in")),
         };
         *count += 1;
-        self.findings.present -= 1;
-        let Some(what) = what else { return false };
-        self.findings.note(|| format!("event {} {what} topic {}", mapper.describe(row), record.topic));
-        standing == Standing::Absent
+        findings.unknown_in_gaps += u64::from(verdict == Verdict::Unknown && place > Place::Outside);
+        if let Some(what) = what {
+            findings.note(|| match &problem {
+                Ok(topic) => format!("event {} {what} topic {topic}", mapper.describe(row)),
+                Err(why) => format!("event {} {what}: {why}", mapper.describe(row)),
+            });
+        }
+
+        let sets_aside = place > Place::Outside && self.outbox.config.on_bad_event == OnBadEvent::DeadLetter;
+        let may_send = notes.is_picked && (problem.is_ok() || sets_aside);
+        match (verdict, self.mode) {
+            (Verdict::Missing, Mode::Repair { .. })
+            | (Verdict::Unknown, Mode::Repair { include_unknown: true })
+                if may_send =>
+            {
+                Duty::Send
+            }
+            (Verdict::Missing | Verdict::Unknown, _) => {
+                self.unmended.extend(self.bounds.gaps_around(notes.xmin));
+                Duty::Nothing
+            }
+            // An earlier repair was cut short between its commit and its clean-up.
+            _ if receipt == Found::Once && !notes.is_marked && self.outbox.config.cleans_at_once() => {
+                Duty::Clean
+            }
+            _ => Duty::Nothing,
+        }
     }
 
-    pub async fn name_findings(&mut self, scan: &Scan<'_>, connection: &mut Connection) -> Result<()> {
-        let (mut mapper, mut rows) = (self.outbox.mapper(), scan.rows(connection).await?);
-        while rows.advance().await? {
-            self.is_missing(&mut mapper, &rows.row());
-        }
-        Ok(())
+    fn is_in_slot(&self, mapper: &Mapper, row: &Row, notes: &Notes) -> bool {
+        self.unsent.is_in_slot(mapper, row, self.bounds.is_new(notes.xmin))
+    }
+
+    /// `None` if the row's event is no dead letter.
+    fn is_redriven(&self, mapper: &Mapper, row: &Row, notes: &Notes) -> Option<bool> {
+        let unread_until = self.accepted_at.filter(|_| self.bounds.is_new(notes.xmin));
+        self.unsent.letter(mapper, row, notes.xmin, unread_until).map(|letter| letter.redriven)
     }
 }

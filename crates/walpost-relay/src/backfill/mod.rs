@@ -1,31 +1,39 @@
 //! Scans the rows of the outboxes that do not stream yet, from one snapshot and beside the stream. The
 //! engine decides what becomes of each row.
 
-use std::time::Duration;
+mod updated;
 
+use std::{rc::Rc, time::Duration};
+
+use foldhash::HashSet;
 use tokio::{
     sync::{Notify, mpsc},
     time::timeout,
 };
+use updated::Updated;
 use walpost_core::{
-    Error, Lsn, Result,
+    Error, Lsn, Result, Snapshot,
     formats::state::{BackfillProgress, Phase},
     outbox::Backfill,
 };
+use walpost_kafka::Cluster;
 use walpost_postgres::{
-    Connection, Primary,
+    Connection, Primary, catalog,
     scan::{RowBatch, Scan},
     slot::{self, SnapshotReader},
 };
 
-use crate::{outbox::BoundOutbox, pipeline::Progress};
+use crate::{
+    outbox::BoundOutbox,
+    pipeline::{Pipeline, Progress},
+};
 
 /// Keeps the server from ending the snapshot's transaction as abandoned.
 const PING_EVERY: Duration = Duration::from_secs(60);
 
 pub enum Scanned {
     /// The snapshot shows the commits below this LSN.
-    Snapshot(Lsn),
+    Snapshot(Lsn, Snapshot),
     Rows(ScannedRows),
     /// This outbox has no more rows.
     End(usize),
@@ -34,16 +42,32 @@ pub enum Scanned {
 pub struct ScannedRows {
     pub outbox: usize,
     pub batch: RowBatch,
-    /// The cells that the scan is ordered by.
+    /// The cells that the scan is ordered by; none for rows that lie before the cursor.
     pub order: Vec<usize>,
-    /// An earlier session has sent them, and may not have cleaned them up.
-    pub sent_before: bool,
+    pub sent_before: SentBefore,
+}
+
+/// The rows that an earlier session has sent, and may not have cleaned up.
+#[derive(Clone)]
+pub enum SentBefore {
+    All,
+    /// By their identities.
+    Only(Rc<HashSet<u128>>),
+}
+
+impl SentBefore {
+    pub fn has(&self, identity: impl FnOnce() -> u128) -> bool {
+        match self {
+            Self::All => true,
+            Self::Only(rows) => !rows.is_empty() && rows.contains(&identity()),
+        }
+    }
 }
 
 /// `phases` has each outbox that needs a scan, by its place. The scans begin at `go`.
 pub async fn run(
-    primary: &Primary,
-    outboxes: &[BoundOutbox],
+    (primary, cluster): (&Primary, &Cluster),
+    (outboxes, mut pipeline): (&[BoundOutbox], Pipeline),
     phases: Vec<(usize, Phase)>,
     snapshot: Option<SnapshotReader>,
     go: &Notify,
@@ -56,15 +80,15 @@ pub async fn run(
         Some(snapshot) => snapshot,
         None => slot::snapshot(primary).await?,
     };
-    scanned.send(Scanned::Snapshot(lsn)).await.ok();
+    scanned.send(Scanned::Snapshot(lsn, catalog::current_snapshot(&mut connection).await?)).await.ok();
     while timeout(PING_EVERY, go.notified()).await.is_err() {
         connection.query("SELECT").await?;
     }
     for (at, phase) in phases {
         let mut job = Job { outbox: &outboxes[at], at, connection: &mut connection, scanned: &scanned };
         match phase {
-            Phase::Backfilling(progress) => job.backfill(&progress).await?,
-            _ => job.pass_on(&undecided_scan(job.outbox)?, false).await?,
+            Phase::Backfilling(progress) => job.backfill(&progress, &mut pipeline, cluster).await?,
+            _ => job.pass_on(&undecided_scan(job.outbox)?, &[], SentBefore::Only(Rc::default())).await?,
         }
         scanned.send(Scanned::End(at)).await.ok();
     }
@@ -79,17 +103,36 @@ struct Job<'a> {
 }
 
 impl Job<'_> {
-    async fn backfill(&mut self, progress: &BackfillProgress) -> Result<()> {
+    async fn backfill(
+        &mut self,
+        progress: &BackfillProgress,
+        pipeline: &mut Pipeline,
+        cluster: &Cluster,
+    ) -> Result<()> {
         let scan = scan(self.outbox, progress)?;
         self.outbox.warn_unless_ordered();
-        // The last batches before a crash may be in Kafka with their rows untouched.
-        if let Some(sent) = progress.sent.as_ref().filter(|_| self.outbox.config.cleans_at_once()) {
-            self.pass_on(&scan.clone().after(progress.cleaned.as_ref()).through(sent), true).await?;
+        scan.lock(self.connection).await?;
+        let updated =
+            Updated::find((self.outbox, &scan), progress, pipeline, self.connection, cluster).await?;
+        let (is_updated, dealt_with) = updated.map(|updated| (updated.condition, updated.dealt_with)).unzip();
+        let dealt_with = SentBefore::Only(Rc::new(dealt_with.unwrap_or_default()));
+        if let Some(sent) = &progress.sent {
+            let passed = scan.clone().through(sent);
+            // The last batches before a crash may be in Kafka with their rows untouched.
+            if self.outbox.config.cleans_at_once() {
+                let is_unchanged = is_updated.as_ref().map(|condition| format!("NOT ({condition})"));
+                let uncleaned =
+                    passed.clone().after(progress.cleaned.as_ref()).matching(is_unchanged.as_deref());
+                self.pass_on(&uncleaned, &[], SentBefore::All).await?;
+            }
+            if is_updated.is_some() {
+                self.pass_on(&passed.matching(is_updated.as_deref()), &[], dealt_with.clone()).await?;
+            }
         }
-        self.pass_on(&scan.after(progress.sent.as_ref()), false).await
+        self.pass_on(&scan.clone().after(progress.sent.as_ref()), scan.order(), dealt_with).await
     }
 
-    async fn pass_on(&mut self, scan: &Scan<'_>, sent_before: bool) -> Result<()> {
+    async fn pass_on(&mut self, scan: &Scan<'_>, order: &[usize], sent_before: SentBefore) -> Result<()> {
         scan.lock(self.connection).await?;
         let mut progress =
             Progress::new(format!("backfill of {}", self.outbox.name), scan, self.connection).await?;
@@ -97,7 +140,12 @@ impl Job<'_> {
         loop {
             let (batch, more) = rows.batch().await?;
             progress.add(batch.rows().len() as u64);
-            let rows = ScannedRows { outbox: self.at, batch, order: scan.order().to_vec(), sent_before };
+            let rows = ScannedRows {
+                outbox: self.at,
+                batch,
+                order: order.to_vec(),
+                sent_before: sent_before.clone(),
+            };
             self.scanned.send(Scanned::Rows(rows)).await.ok();
             if !more {
                 return Ok(());

@@ -1,0 +1,214 @@
+//! Decides whether a retained row's event was sent, from what is known of that very row.
+//!
+//! A record that is found shows that it was. One that is not found shows nothing where Kafka has
+//! dropped records, so a gap's bounds and the receipts must then show that it was not.
+
+use serde::Deserialize;
+
+use crate::{
+    Snapshot,
+    formats::state::{Gap, OutboxState},
+    outbox::Outbox,
+};
+
+/// What may have given a table's rows another `xmin` than that of their insert.
+#[derive(Clone, Debug, Default, Deserialize)]
+pub struct Rewrites {
+    /// The server's statistics have counted an UPDATE. They can be late or reset, so they never keep a
+    /// gap's row from being sent.
+    pub updates: bool,
+    /// The transactions that may have rewritten the whole table.
+    pub xids: Vec<u32>,
+}
+
+/// Where a row's `xmin` puts it among the open gaps, from the least to the most that it tells.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Place {
+    Outside,
+    /// It was written after a gap, perhaps by an UPDATE of one of the gap's rows.
+    Later,
+    /// It may lie in a gap, and may have been sent all the same.
+    Within,
+    /// It lies in a gap and was not sent before that was accepted. Since then, it would have a receipt.
+    Unsent,
+}
+
+/// What a topic or the receipts have for a row, from the least to the most.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Found {
+    Nothing,
+    /// Its id or key, with other contents.
+    Different,
+    Once,
+    Doubled,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Verdict {
+    Present,
+    /// Its record is not found, but a receipt, its mark or a redriven letter shows that it was sent.
+    Sent,
+    Doubled,
+    Different,
+    /// It is proved unsent.
+    Missing,
+    Unknown,
+}
+
+/// What is known of one row.
+#[derive(Clone, Copy, Debug)]
+pub struct Evidence {
+    pub xmin: u32,
+    pub record: Found,
+    pub receipt: Found,
+    pub is_marked: bool,
+    /// Its record has an id header. Without one, an UPDATE makes it look like another event.
+    pub has_id: bool,
+    /// Its topic has never dropped a record.
+    pub is_topic_whole: bool,
+}
+
+/// What one outbox's state says of its rows, in one snapshot.
+#[derive(Debug)]
+pub struct Bounds {
+    now: Snapshot,
+    gaps: Vec<GapBounds>,
+    rewrites: Rewrites,
+    /// As in [`OutboxState`].
+    owed_from: u64,
+    mapped_from: u64,
+}
+
+#[derive(Debug)]
+struct GapBounds {
+    id: u32,
+    /// `None` if any row may lie in the gap.
+    from: Option<Snapshot>,
+    until: u64,
+    /// `None` if the bounds prove no row unsent.
+    sent_below: Option<u64>,
+}
+
+impl Bounds {
+    /// `stored` is `None` before the outbox's first start.
+    pub fn new(now: Snapshot, config: &Outbox, stored: Option<&OutboxState>, mut rewrites: Rewrites) -> Self {
+        // Those updates are walpost's own, and the mark tells them.
+        rewrites.updates &= config.mark().is_none();
+        let since = |bound: Option<u64>, hash: Option<u64>, today: u64| {
+            bound.filter(|_| hash.is_none_or(|hash| hash == today)).unwrap_or(u64::MAX)
+        };
+        Self {
+            now,
+            gaps: Vec::new(),
+            rewrites,
+            owed_from: stored.map_or(0, |it| since(it.owed_from, it.selection, config.selection())),
+            mapped_from: stored.map_or(0, |it| since(it.mapped_from, it.mapping, config.mapping_hash())),
+        }
+    }
+
+    /// `has_receipts` says that each row which was sent since the gap was accepted still has one.
+    pub fn add_gap(&mut self, gap: &Gap, config: &Outbox, has_receipts: bool) {
+        // An `xmin` has 32 bits, and so tells nothing past half of their range.
+        let is_near = |from: &&Snapshot| self.now.xmax().saturating_sub(from.xmin()) < 1 << 31;
+        let from = gap.from.as_ref().map(|from| &from.snapshot).filter(is_near).cloned();
+        // Rows that were marked in the gap's period must still show as such.
+        let sees_marks = gap.mark.is_none() || gap.mark.as_deref() == config.mark();
+        let sent_below = gap.sent_below.filter(|_| has_receipts && sees_marks && from.is_some());
+        self.gaps.push(GapBounds { id: gap.id, from, until: gap.until.snapshot.xmax(), sent_below });
+    }
+
+    /// For a gap whose transaction ids are those of another history.
+    pub fn add_foreign_gap(&mut self, gap: &Gap) {
+        self.gaps.push(GapBounds { id: gap.id, from: None, until: u64::MAX, sent_below: None });
+    }
+
+    /// No row with an earlier `xmin` lies in a gap. `None` if any may.
+    pub fn lowest(&self) -> Option<u64> {
+        self.gaps.iter().map(|gap| gap.from.as_ref().map(Snapshot::xmin)).min().flatten()
+    }
+
+    /// The gaps that the row may lie in.
+    pub fn gaps_around(&self, xmin: u32) -> impl Iterator<Item = u32> {
+        self.gaps.iter().filter(move |gap| self.place_in(gap, xmin) > Place::Outside).map(|gap| gap.id)
+    }
+
+    pub fn place(&self, xmin: u32) -> Place {
+        self.gaps.iter().map(|gap| self.place_in(gap, xmin)).max().unwrap_or(Place::Outside)
+    }
+
+    /// Whether the row was surely inserted in a gap, so that nothing older with its key is its own.
+    pub fn is_new(&self, xmin: u32) -> bool {
+        !self.rewrites.updates && self.place(xmin) == Place::Unsent
+    }
+
+    /// Whether today's config is the one that the row's event was owed to and mapped by.
+    fn is_comparable(&self, xmin: u32) -> bool {
+        self.age(xmin) >= self.owed_from.max(self.mapped_from)
+    }
+
+    pub fn judge(&self, row: Evidence) -> Verdict {
+        let place = self.place(row.xmin);
+        // Without an id, an older event with the same contents would pass for this one.
+        let is_lookalike = !row.has_id && row.receipt == Found::Nothing && self.is_new(row.xmin);
+        match row.record {
+            Found::Once if !is_lookalike => return Verdict::Present,
+            Found::Doubled if !is_lookalike => return Verdict::Doubled,
+            _ => {}
+        }
+        if place > Place::Outside && (row.is_marked || row.receipt >= Found::Once) {
+            return Verdict::Sent;
+        }
+        let is_mapped_alike = self.age(row.xmin) >= self.mapped_from;
+        let has_namesake = row.record == Found::Different || row.receipt == Found::Different;
+        let is_missing = match place {
+            // A namesake is an earlier row with its key, or else this one before an UPDATE.
+            Place::Unsent => !(has_namesake && self.rewrites.updates),
+            _ if row.record == Found::Different && !is_mapped_alike => return Verdict::Present,
+            Place::Within => {
+                let is_identified = row.has_id || !self.rewrites.updates;
+                let is_other_event = !has_namesake || self.has_kept_its_contents(row.xmin);
+                row.is_topic_whole && is_mapped_alike && is_identified && is_other_event
+            }
+            _ if row.record == Found::Different => return Verdict::Different,
+            _ if row.receipt == Found::Different => return Verdict::Sent,
+            Place::Later | Place::Outside => row.is_topic_whole && row.has_id && self.is_comparable(row.xmin),
+        };
+        if is_missing { Verdict::Missing } else { Verdict::Unknown }
+    }
+
+    /// Whether any record that was ever made of the row would be the same as today's.
+    fn has_kept_its_contents(&self, xmin: u32) -> bool {
+        // A gap without a lower bound comes with a state that was lost, and so with no past.
+        let knows_past = self.lowest().is_some();
+        knows_past && self.mapped_from == 0 && !self.rewrites.updates && !self.rewrites.xids.contains(&xmin)
+    }
+
+    fn place_in(&self, gap: &GapBounds, xmin: u32) -> Place {
+        let xid = self.widen(xmin);
+        // A savepoint's id is in no snapshot, so only one below all that were in progress is surely shown.
+        if gap.from.as_ref().is_some_and(|from| xid < from.xmin()) {
+            return Place::Outside;
+        }
+        let is_shown = gap.from.as_ref().is_some_and(|from| from.shows(xid));
+        if self.rewrites.xids.contains(&xmin) {
+            Place::Within
+        } else if xid >= gap.until {
+            Place::Later
+        } else if !is_shown && gap.sent_below.is_some_and(|sent_below| xid >= sent_below) {
+            Place::Unsent
+        } else {
+            Place::Within
+        }
+    }
+
+    /// The earliest transaction that may have written the row's contents.
+    fn age(&self, xmin: u32) -> u64 {
+        if self.rewrites.xids.contains(&xmin) { 0 } else { self.widen(xmin) }
+    }
+
+    /// The `xmin` of a frozen row can be special, or seem to lie in the future.
+    fn widen(&self, xmin: u32) -> u64 {
+        const FIRST_NORMAL: u32 = 3;
+        Some(self.now.widen(xmin)).filter(|&xid| xmin >= FIRST_NORMAL && xid < self.now.xmax()).unwrap_or(0)
+    }
+}
