@@ -260,16 +260,36 @@ impl Kafka {
 
     /// How many offsets the topic has used, for aborted records and markers too.
     pub fn offsets_used(&self, topic: &str) -> i64 {
-        extents(&self.consumer("read_uncommitted"), topic).iter().map(|(_, end)| end).sum()
+        self.ends(topic).iter().sum()
     }
 
-    pub fn each(&self, topic: &str, isolation: &str, mut visit: impl FnMut(&BorrowedMessage)) {
+    /// The next offset of each partition.
+    pub fn ends(&self, topic: &str) -> Vec<i64> {
+        extents(&self.consumer("read_uncommitted"), topic).iter().map(|(_, end)| *end).collect()
+    }
+
+    pub fn each(&self, topic: &str, isolation: &str, visit: impl FnMut(&BorrowedMessage)) {
+        self.each_since(topic, &[], isolation, visit);
+    }
+
+    /// Visits the records that came after [`Self::ends`] gave `ends`.
+    pub fn each_since(
+        &self,
+        topic: &str,
+        ends: &[i64],
+        isolation: &str,
+        mut visit: impl FnMut(&BorrowedMessage),
+    ) {
+        let former_end = |partition: i32| ends.get(partition as usize).copied();
         let consumer = self.consumer(isolation);
-        let mut open: Vec<_> =
-            (0..).zip(extents(&consumer, topic)).filter(|(_, (start, end))| start < end).collect();
+        let mut open: Vec<_> = (0..)
+            .zip(extents(&consumer, topic))
+            .filter(|&(partition, (start, end))| former_end(partition).unwrap_or(start) < end)
+            .collect();
         let mut assignment = TopicPartitionList::new();
         open.iter().for_each(|(partition, _)| {
-            assignment.add_partition_offset(topic, *partition, Offset::Beginning).unwrap()
+            let first = former_end(*partition).map_or(Offset::Beginning, Offset::Offset);
+            assignment.add_partition_offset(topic, *partition, first).unwrap()
         });
         consumer.assign(&assignment).unwrap();
         let mut heard = Instant::now();

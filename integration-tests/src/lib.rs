@@ -2,16 +2,19 @@
 //! a workload that knows what it wrote, and the one check of what was delivered.
 
 pub mod connect;
+mod http;
 mod kafka;
 mod postgres;
 mod process;
 mod proxy;
+mod raw_record;
 mod scene;
 mod stack;
 mod workload;
 
 use std::time::{Duration, Instant};
 
+pub use http::Endpoint;
 pub use kafka::{Kafka, Received};
 pub use postgres::{Db, Postgres, parse_lsn};
 pub use process::{Finished, Process, binary};
