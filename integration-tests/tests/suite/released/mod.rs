@@ -15,7 +15,7 @@ mod recording;
 use integration_tests::*;
 use recording::Recording;
 
-use crate::changes::steps::{Role, Rows, commit, each, halts, run_sql};
+use crate::changes::steps::{Role, Rows, accept_gap, commit, each, halts, run_sql};
 
 /// Events 1 and 3 were delivered and have a receipt, and 2 is a dead letter.
 const EVENTS: &str = "INSERT INTO outbox (id, aggregatetype) VALUES (1, DEFAULT), (2, NULL), (3, DEFAULT)";
@@ -139,6 +139,37 @@ fn released_receipts_delete_their_rows_and_no_other() {
         scene.configure(&delete_after("1ms"));
         scene.drain(&[]);
         assert_eq!(rows(&scene), ["2"]);
+    });
+}
+
+#[test]
+fn released_receipts_stop_counting_after_a_gap_a_truncate_or_a_new_table() {
+    #[derive(Debug)]
+    enum Break {
+        Gap,
+        Truncate,
+        NewTable,
+    }
+    each([Break::Gap, Break::Truncate, Break::NewTable], |case| {
+        let mut scene = streaming(Role::Owner);
+        scene.drain(&[]);
+        // It has a receipt's key and is never sent: it lies in a gap, or else becomes a dead letter.
+        let reuse = "INSERT INTO outbox (id, aggregatetype) VALUES (1, NULL)";
+        match case {
+            Break::Gap => {
+                scene.db.run(&format!("DELETE FROM outbox; {reuse}"));
+                scene.drop_slot();
+                accept_gap(&scene);
+            }
+            Break::Truncate => scene.db.run(&format!("TRUNCATE outbox; {reuse}")),
+            Break::NewTable => {
+                scene.db.run(&format!("DROP TABLE outbox; {OUTBOX}; {reuse}"));
+                accept_gap(&scene);
+            }
+        }
+        scene.configure(&delete_after("1ms"));
+        scene.drain(&[]);
+        assert_eq!(rows(&scene), ["1"]);
     });
 }
 
