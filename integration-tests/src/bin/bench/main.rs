@@ -1,5 +1,6 @@
 //! `bench [PART...]`: times the release binary against real servers. docs/performance.md has the method.
 
+mod builds;
 mod drain;
 mod features;
 mod inbox;
@@ -11,6 +12,8 @@ mod peers;
 mod plot;
 mod poller;
 mod released;
+mod released_retained;
+mod repair;
 mod retained;
 mod rig;
 mod sagas;
@@ -20,12 +23,14 @@ use rig::Rig;
 type Part = (&'static str, fn(&Rig));
 
 /// All but the last run by default.
-const PARTS: [Part; 10] = [
+const PARTS: [Part; 12] = [
     ("drain", drain::run),
     ("latency", latency::run),
     ("released", released::run),
     ("moments", moments::run),
     ("retained", retained::run),
+    ("released-retained", released_retained::run),
+    ("repair", repair::run),
     ("features", features::run),
     ("networks", networks::run),
     ("inbox", inbox::run),

@@ -1,40 +1,36 @@
 //! This binary against the released one, which `make released` builds, in turns on the same servers.
 
-use std::{
-    path::Path,
-    process::{Command, Stdio},
-    time::Duration,
-};
+use std::{process::Command, time::Duration};
 
 use integration_tests::{Mode, Process, Scene};
 
 use crate::{
+    builds::Build,
     drain::{self, SHAPES},
     latency::{self, Probe, RATES},
     measure::{Runs, grouped, heading},
     rig::{Backlog, EVENT, Rig, TABLE},
 };
 
-const RELEASED: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../target/released/walpost");
 const SPAN: Duration = Duration::from_secs(6);
 
 #[derive(Clone, Copy)]
 struct Entrant {
-    released: bool,
+    build: Build,
     mode: Mode,
 }
 
 /// In pairs, with the released binary first.
 const ENTRANTS: [Entrant; 4] = [
-    Entrant { released: true, mode: Mode::ExactlyOnce },
-    Entrant { released: false, mode: Mode::ExactlyOnce },
-    Entrant { released: true, mode: Mode::AtLeastOnce },
-    Entrant { released: false, mode: Mode::AtLeastOnce },
+    Entrant { build: Build::Released, mode: Mode::ExactlyOnce },
+    Entrant { build: Build::This, mode: Mode::ExactlyOnce },
+    Entrant { build: Build::Released, mode: Mode::AtLeastOnce },
+    Entrant { build: Build::This, mode: Mode::AtLeastOnce },
 ];
 
 impl Entrant {
     fn name(self) -> String {
-        format!("{}, {}", if self.released { "Released" } else { "This build" }, self.delivery())
+        format!("{}, {}", self.build.name(), self.delivery())
     }
 
     fn delivery(self) -> String {
@@ -42,19 +38,12 @@ impl Entrant {
     }
 
     fn command(self, scene: &Scene, arguments: &[&str]) -> Command {
-        let own = scene.command(&[arguments, &self.mode.flags()].concat());
-        if !self.released {
-            return own;
-        }
-        let mut released = Command::new(RELEASED);
-        let variables = own.get_envs().filter_map(|(name, value)| Some((name, value?)));
-        released.args(own.get_args()).env_clear().envs(variables).stdin(Stdio::null());
-        released
+        self.build.command(scene, &[arguments, &self.mode.flags()].concat())
     }
 }
 
 pub fn run(rig: &Rig) {
-    assert!(Path::new(RELEASED).is_file(), "the released binary is not built; run `make released`");
+    Build::demand_released();
     for (per_transaction, events) in SHAPES {
         drains(&rig.backlog(TABLE, events, per_transaction, EVENT), per_transaction);
     }
@@ -71,7 +60,12 @@ fn drains(backlog: &Backlog, per_transaction: u64) {
         (&names[at], Box::new(drain))
     };
     let results = drain::in_turns(backlog, &Vec::from_iter((0..ENTRANTS.len()).map(contestant)));
-    heading(&format!("{per_transaction} a transaction | {} | Rate to the released", Runs::COLUMNS));
+    print_pairs(&format!("{per_transaction} a transaction"), &names, &results);
+}
+
+/// Prints a table of results that come in pairs, with the released binary first.
+pub fn print_pairs(title: &str, names: &[String], results: &[Runs]) {
+    heading(&format!("{title} | {} | Rate to the released", Runs::COLUMNS));
     for (names, pair) in names.chunks(2).zip(results.chunks(2)) {
         for (name, runs) in names.iter().zip(pair) {
             println!("| {name} | {} | {:.2} |", runs.cells(), runs.rate(0.5) / pair[0].rate(0.5));

@@ -1,30 +1,29 @@
 //! Backfill, replay and verify on large tables, and clean-up under steady writes.
 
-use std::time::{Duration, Instant};
+use std::{
+    process::Command,
+    time::{Duration, Instant},
+};
 
 use integration_tests::Scene;
 
 use crate::{
     features::{COLUMNS, row},
-    measure::{Runs, grouped, heading, timed},
+    measure::{Runs, Usage, grouped, heading, timed},
     rig::{EVENT, Rig, TABLE},
 };
 
 pub fn run(rig: &Rig) {
     let [usual, large] = [500_000, 5_000_000].map(|rows| {
         let scene = filled(rig, rows);
-        let time = |arguments: &[&str]| Runs::one(rows, timed(&mut scene.command(arguments)).0);
-        let (backfill, verify) = (
-            time(&["run", "--drain", "--backfill", "all"]),
-            timed(&mut scene.command(&["verify", "--json"])),
-        );
-        assert_eq!(verify.1.json()["outboxes"][0]["present"], rows);
+        let command = |arguments: &[&str]| scene.command(arguments);
+        let (backfill, verify) = (time_backfill(command), time_verify(command, rows));
         rig.kafka.empty(&scene.topic());
-        let replay = time(&["replay"]);
+        let replay = timed(&mut command(&["replay"])).0;
         assert_eq!(rig.kafka.count(&scene.topic()), rows);
         rig.kafka.empty(&scene.topic());
         scene.db.run("DROP TABLE outbox");
-        [backfill, replay, Runs::one(rows, verify.0)]
+        [backfill, replay, verify].map(|usage| Runs::one(rows, usage))
     });
     heading(COLUMNS);
     for ((name, usual), large) in ["Backfill", "Replay", "Verify"].into_iter().zip(usual).zip(large) {
@@ -43,13 +42,32 @@ pub fn run(rig: &Rig) {
     .for_each(|(name, setting)| keeping_up(rig, name, setting));
 }
 
+/// Times a first start that sends every row. `command` gives a binary's command for some arguments.
+pub fn time_backfill(command: impl Fn(&[&str]) -> Command) -> Usage {
+    timed(&mut command(&["run", "--drain", "--backfill", "all"])).0
+}
+
+/// Times `verify`, and checks that it finds all `rows` in Kafka.
+pub fn time_verify(command: impl Fn(&[&str]) -> Command, rows: u64) -> Usage {
+    let (usage, finished) = timed(&mut command(&["verify", "--json"]));
+    assert_eq!(finished.json()["outboxes"][0]["present"], rows);
+    usage
+}
+
+/// Adds the rows with these numbers to a table that is [`filled`].
+pub fn add_rows(scene: &Scene, first: u64, last: u64) {
+    scene.db.run(&format!(
+        "INSERT INTO outbox (number, aggregateid, payload) SELECT n, {EVENT} FROM generate_series({first}, {last}) n"
+    ));
+}
+
 /// A table whose primary key gives the rows' order.
 pub fn filled(rig: &Rig, rows: u64) -> Scene {
     let scene = rig.scene(&format!(
         "{}; ALTER TABLE outbox ADD number bigint",
         TABLE.replace("CREATE", "CREATE UNLOGGED")
     ));
-    scene.db.run(&format!("INSERT INTO outbox (number, aggregateid, payload) SELECT n, {EVENT} FROM generate_series(1, {rows}) n"));
+    add_rows(&scene, 1, rows);
     scene.db.run("ALTER TABLE outbox SET LOGGED, ADD PRIMARY KEY (number)");
     scene.db.run("VACUUM ANALYZE outbox");
     rig.settle();
