@@ -87,6 +87,7 @@ struct GapBounds {
     until: u64,
     /// `None` if the bounds prove no row unsent.
     sent_below: Option<u64>,
+    sent_runs: Vec<(u64, u64)>,
 }
 
 impl Bounds {
@@ -114,12 +115,24 @@ impl Bounds {
         // Rows that were marked in the gap's period must still show as such.
         let sees_marks = gap.mark.is_none() || gap.mark.as_deref() == config.mark();
         let sent_below = gap.sent_below.filter(|_| has_receipts && sees_marks && from.is_some());
-        self.gaps.push(GapBounds { id: gap.id, from, until: gap.until.snapshot.xmax(), sent_below });
+        self.gaps.push(GapBounds {
+            id: gap.id,
+            from,
+            until: gap.until.snapshot.xmax(),
+            sent_below,
+            sent_runs: gap.sent_runs.clone(),
+        });
     }
 
     /// For a gap whose transaction ids are those of another history.
     pub fn add_foreign_gap(&mut self, gap: &Gap) {
-        self.gaps.push(GapBounds { id: gap.id, from: None, until: u64::MAX, sent_below: None });
+        self.gaps.push(GapBounds {
+            id: gap.id,
+            from: None,
+            until: u64::MAX,
+            sent_below: None,
+            sent_runs: Vec::new(),
+        });
     }
 
     /// No row with an earlier `xmin` lies in a gap. `None` if any may.
@@ -167,7 +180,10 @@ impl Bounds {
             Place::Within => {
                 let is_identified = row.has_id || !self.rewrites.updates;
                 let is_other_event = !has_namesake || self.has_kept_its_contents(row.xmin);
-                row.is_topic_whole && is_mapped_alike && is_identified && is_other_event
+                // A rewrite brings all rows here, also those that were left out on purpose.
+                let is_owed =
+                    !self.rewrites.xids.contains(&row.xmin) || self.lowest().is_none() || self.owed_from == 0;
+                row.is_topic_whole && is_mapped_alike && is_identified && is_other_event && is_owed
             }
             _ if row.record == Found::Different => return Verdict::Different,
             _ if row.receipt == Found::Different => return Verdict::Sent,
@@ -192,6 +208,8 @@ impl Bounds {
         let is_shown = gap.from.as_ref().is_some_and(|from| from.shows(xid));
         if self.rewrites.xids.contains(&xmin) {
             Place::Within
+        } else if gap.sent_runs.iter().any(|(first, last)| (*first..=*last).contains(&xid)) {
+            Place::Outside
         } else if xid >= gap.until {
             Place::Later
         } else if !is_shown && gap.sent_below.is_some_and(|sent_below| xid >= sent_below) {

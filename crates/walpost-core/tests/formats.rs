@@ -86,6 +86,7 @@ fn each_field_of_the_released_checkpoint_arrives() {
         idle: Lsn(0x16_B374_D878),
         resumed_from: Lsn(0),
         sent_below: 0,
+        sent_runs: Vec::new(),
         whole: None,
         delivered_until: Some("2026-03-01T10:00:01Z".parse().unwrap()),
         writer: "process 7 on relay-0".into(),

@@ -151,6 +151,21 @@ pub async fn set_aside_since(cluster: &Cluster, lsn: Lsn) -> Result<SetAside> {
     Ok(SetAside::new(letters.iter()))
 }
 
+/// Parts letters so that each part's bodies fit into memory, and into one transaction.
+pub fn in_batches<'a>(letters: impl Iterator<Item = &'a StoredLetter>) -> Vec<Vec<&'a StoredLetter>> {
+    const BATCH_BYTES: usize = 8 << 20;
+    let (mut batches, mut letters) = (Vec::new(), letters.peekable());
+    while letters.peek().is_some() {
+        let (mut batch, mut bytes) = (Vec::new(), 0);
+        while let Some(stored) = letters.next_if(|_| bytes < BATCH_BYTES) {
+            bytes += stored.letter.bytes;
+            batch.push(stored);
+        }
+        batches.push(batch);
+    }
+    batches
+}
+
 /// Reads the bodies of letters that lie close together.
 pub async fn bodies(cluster: &Cluster, letters: &[&StoredLetter]) -> Result<Vec<Body>> {
     let span = letters

@@ -132,7 +132,7 @@ impl Table {
                 'xids', ARRAY(
                     SELECT a.xmin::text::int8 FROM tree JOIN pg_class c USING (oid)
                     JOIN pg_attribute a ON attrelid IN (c.oid, reltoastrelid)
-                    EXCEPT SELECT xmin::text::int8 FROM tree JOIN pg_attribute ON attrelid = tree.oid AND attnum < 0))",
+                    EXCEPT SELECT a.xmin::text::int8 FROM tree JOIN pg_attribute a ON attrelid = tree.oid AND attnum < 0))",
             self.tree_sql()
         );
         connection.json(&sql).await

@@ -4,7 +4,7 @@ use std::time::{Duration, Instant};
 
 use tokio::time::sleep;
 use walpost_core::{
-    Error, Result,
+    Error, Moment, Result,
     formats::{
         checkpoint::Checkpoint,
         log::Stored,
@@ -71,7 +71,7 @@ impl Servers {
         if let Some(Ok(state)) = &mut stored
             && state.lacks_passed_over
         {
-            self.assume_passed_over(state, &seen).await?;
+            self.assume_passed_over(state, &seen, None).await?;
         }
         Ok(Survey { verdict: guards::decide(&stored, claims.own().is_some(), &seen), seen, claims })
     }
@@ -95,16 +95,22 @@ impl Servers {
         Ok(name.is_some() || slot.is_some())
     }
 
-    /// Where nothing tells what was passed over, every published table that is no outbox may have been.
-    pub async fn assume_passed_over(&mut self, state: &mut State, seen: &Observed) -> Result<()> {
+    /// Where nothing tells what was passed over `since`, every published table that is no outbox may have been.
+    pub async fn assume_passed_over(
+        &mut self,
+        state: &mut State,
+        seen: &Observed,
+        since: Option<&Moment>,
+    ) -> Result<()> {
         let mut outboxes = state.tables();
         for (source, table) in &seen.sources {
             let name = source.to_string();
             outboxes.extend(table.filter(|_| state.outboxes.iter().any(|outbox| outbox.name == name)));
         }
         let published = publication::published_tables(&mut self.connection, &seen.publication_name).await?;
-        let foreign = published.into_iter().filter(|table| !outboxes.contains(table));
-        state.passed_over.extend(foreign.map(|table| (Foreign::Table(table), None)));
+        for table in published.into_iter().filter(|table| !outboxes.contains(table)) {
+            state.passed_over.entry(Foreign::Table(table)).or_insert_with(|| since.cloned());
+        }
         state.lacks_passed_over = false;
         Ok(())
     }

@@ -254,14 +254,8 @@ impl Session<'_> {
             self.begin_slot(&seen).await?;
         }
         self.slot_start = seen.confirmed().unwrap_or_default();
-        let Self { leader, servers, sink, state, writer, .. } = self;
-        if state.outboxes.iter().any(|outbox| outbox.owed_from.is_none() || outbox.mapped_from.is_none()) {
-            let now = catalog::after_all_writers(&mut servers.connection).await?.snapshot.xmax();
-            for outbox in &mut state.outboxes {
-                outbox.owed_from.get_or_insert(now);
-                outbox.mapped_from.get_or_insert(now);
-            }
-        }
+        let Self { leader, servers, sink, state, writer, outboxes, .. } = self;
+        leader.holding(bound_older_rows(state, outboxes, &mut servers.connection)).await?;
         leader
             .holding(async {
                 // A plain restart has nothing new to store, and a clone must store nothing.
@@ -294,6 +288,27 @@ impl Session<'_> {
         state.checkpoint.starting = false;
         Ok(())
     }
+}
+
+/// Notes which rows are older than a backfill choice, a filter or a mapping that begins with this start.
+async fn bound_older_rows(
+    state: &mut State,
+    outboxes: &[BoundOutbox],
+    connection: &mut Connection,
+) -> Result<()> {
+    for (state, outbox) in state.outboxes.iter_mut().zip(outboxes) {
+        if state.owed_from.is_some() && state.mapped_from.is_some() {
+            continue;
+        }
+        let has_rows = match outbox.scan("verify") {
+            Ok(scan) => !scan.is_empty(connection).await?,
+            Err(_) => outbox.table.is_some(),
+        };
+        let bound = if has_rows { catalog::after_all_writers(connection).await?.snapshot.xmax() } else { 0 };
+        state.owed_from.get_or_insert(bound);
+        state.mapped_from.get_or_insert(bound);
+    }
+    Ok(())
 }
 
 /// With the slot's own snapshot, an outbox without rows need not wait for a scan.

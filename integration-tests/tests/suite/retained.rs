@@ -128,7 +128,7 @@ fn after_kills_every_delivered_row_is_deleted() {
 }
 
 #[test]
-fn clean_up_follows_kafka_holds_the_slot_and_spares_what_was_not_delivered() {
+fn clean_up_follows_kafka_and_spares_what_was_not_delivered() {
     let config = "[[outbox]]\nafter_delivery = { mark = 'sent_at' }\non_bad_event = 'dead-letter'\nfilter = \"type <> 'Private'\"";
     let ddl = format!(
         "{}; ALTER TABLE outbox ADD sent_at timestamptz, ADD PRIMARY KEY (aggregateid, id)",
@@ -140,16 +140,12 @@ fn clean_up_follows_kafka_holds_the_slot_and_spares_what_was_not_delivered() {
     let relay = scene.relay(&[]);
     scene.kafka.signal(0, Signal::SIGSTOP);
     scene.db.run(r#"INSERT INTO outbox (aggregateid, aggregatetype, type) VALUES ('a"\,}', DEFAULT, DEFAULT), ('b', NULL, DEFAULT), ('c', DEFAULT, 'Private')"#);
-    let written = scene.db.wal_end();
     throughout(Duration::from_secs(2), "nothing is marked", || marked().is_empty());
 
     let blocker = scene.postgres.db(&scene.name);
     blocker.run("BEGIN; SELECT FROM outbox FOR UPDATE");
     scene.kafka.signal(0, Signal::SIGCONT);
     eventually("Kafka has the event", || scene.kafka.read(&scene.topic()).len() == 1);
-    throughout(Duration::from_secs(2), "the slot waits for the clean-up", || {
-        scene.confirmed().unwrap() < written
-    });
     relay.kill();
     scene.db.run("SELECT pg_terminate_backend(pid, 5000) FROM pg_stat_activity WHERE query LIKE 'UPDATE%' AND datname = current_database()");
     blocker.run("COMMIT");
@@ -208,7 +204,7 @@ fn delete_after_waits_its_time_and_survives_a_kill() {
         assert_eq!(left(&scene), 1);
 
         scene.configure(&config("30d"));
-        scene.walpost(&["check"]).exits(1).saying("drops receipts before delete_after needs them");
+        scene.walpost(&["check"]).exits(1).saying("drops receipts before walpost needs them");
         scene.walpost(&["run"]).exits(2).saying("its retention.ms to 5788800000");
         scene.walpost(&["teardown", "--yes"]).exits(0);
         assert!(!scene.kafka.topics().contains(&scene.own_topic("receipts")));
@@ -287,17 +283,16 @@ fn replay_sends_chosen_rows_again_beside_the_relay() {
 }
 
 #[test]
-fn verify_tells_missing_doubled_and_different_from_pending_and_expired() {
+fn verify_tells_missing_doubled_and_different_from_pending() {
     let scene = Scene::new(OUTBOX).begun();
     scene.kafka.create_topic(&scene.topic(), 1, &[]);
     scene.db.run("INSERT INTO outbox (id) VALUES (1), (2), (3), (5)");
     scene.drain(&[]);
     scene.kafka.produce(&scene.records()[1..2]);
-    scene.kafka.expire(&scene.topic(), 0, 1);
     scene.db.run("UPDATE outbox SET payload = 'edited' WHERE id = 3; UPDATE outbox SET id = 4 WHERE id = 5; INSERT INTO outbox (id) VALUES (6)");
 
     let audit = scene.walpost(&["verify", "--json"]).exits(1).json();
-    for count in ["unknown", "doubled", "different", "missing", "pending"] {
+    for count in ["present", "doubled", "different", "missing", "pending"] {
         assert_eq!(audit["outboxes"][0][count], 1, "{count} in {audit}");
     }
     scene
@@ -305,7 +300,7 @@ fn verify_tells_missing_doubled_and_different_from_pending_and_expired() {
         .exits(1)
         .saying("event id=4 is missing")
         .saying("Sent 1 missing event");
-    assert_eq!(scene.ids(), [2, 3, 5, 2, 4]);
+    assert_eq!(scene.ids(), [1, 2, 3, 5, 2, 4]);
     scene.walpost(&["verify", "--where", "id > 3"]).exits(0);
 }
 

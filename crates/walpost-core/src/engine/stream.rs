@@ -27,7 +27,7 @@ impl Engine {
             }
             Change::Commit(end) => {
                 if let Some(transaction) = self.reading.commit(*end) {
-                    self.delivered.read(transaction.xid);
+                    self.delivered.read(&mut self.state.checkpoint, transaction.xid);
                 }
                 self.pacing.note_commit();
             }
@@ -55,8 +55,8 @@ impl Engine {
         if sent.is_none_or(|sent| sent.position() < commit.position()) {
             *sent = Some(commit);
         }
-        let sent_below = &mut self.state.checkpoint.sent_below;
-        *sent_below = (self.seen.moment.snapshot.widen(commit.transaction.xid) + 1).max(*sent_below);
+        self.delivered
+            .sent(&mut self.state.checkpoint, self.seen.moment.snapshot.widen(commit.transaction.xid));
         if let Some(held) = &mut self.state.outboxes[outbox].held {
             held.after = commit.position();
             self.entries_changed = true;

@@ -22,6 +22,8 @@ pub struct Checkpoint {
     pub resumed_from: Lsn,
     /// No row that was sent has an `xmin` from here on, unless a savepoint gave it one.
     pub sent_below: u64,
+    /// Some of the transactions that were sent in full since `whole`: the first and last id of each run.
+    pub sent_runs: Vec<(u64, u64)>,
     /// The last moment whose transactions were all delivered, which is where a gap would begin.
     pub whole: Option<Moment>,
     /// All that was committed before this time is in Kafka. It is for people, and decides nothing.
@@ -103,6 +105,7 @@ impl Checkpoint {
             idle: Lsn::default(),
             resumed_from: Lsn::default(),
             sent_below: 0,
+            sent_runs: Vec::new(),
             whole: None,
             delivered_until: None,
             writer: String::new(),

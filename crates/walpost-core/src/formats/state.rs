@@ -129,6 +129,8 @@ pub struct Gap {
     /// Rows with an earlier `xmin` may have been sent before the gap, although they lie in it. `None`
     /// if any may have been.
     pub sent_below: Option<u64>,
+    /// As in the checkpoint: transactions that are known to be among those.
+    pub sent_runs: Vec<(u64, u64)>,
     /// The column that clean-up had been marking.
     pub mark: Option<String>,
 }

@@ -99,6 +99,11 @@ impl Alarm {
         matches!(self, OtherPublication { .. } | PublicationGone { .. } | PublicationWasMissing { .. })
     }
 
+    /// Whether a change of the config ends it, with nothing lost.
+    pub fn can_be_undone(&self) -> bool {
+        matches!(self, Self::OtherPublication { .. } | Self::Outbox { fault: Fault::LeftOut, .. })
+    }
+
     /// The error that halts a relay.
     pub fn halt(alarms: &[Alarm], seen: &Observed) -> Error {
         let first = &alarms[0];
@@ -134,7 +139,7 @@ impl Alarm {
         }
     }
 
-    fn remedy(&self) -> String {
+    pub fn remedy(&self) -> String {
         match self {
             Self::UnreadableCheckpoint(Unreadable::Version(_)) => {
                 "run the release that wrote it, or a later one".into()

@@ -4,7 +4,10 @@
 use std::collections::{HashMap, HashSet};
 
 use super::observed::{Observed, ObservedTable};
-use crate::formats::state::{OutboxState, Phase, State};
+use crate::{
+    Source,
+    formats::state::{OutboxState, Phase, State},
+};
 
 /// Puts the config's outboxes first and in its order, with a new state for each that has none.
 pub fn align(state: &mut State, seen: &Observed) {
@@ -15,8 +18,17 @@ pub fn align(state: &mut State, seen: &Observed) {
 
     let by_table: HashMap<_, _> =
         state.outboxes.iter().enumerate().filter_map(|(at, outbox)| Some((outbox.table()?, at))).collect();
+    // Tables that have traded names would get each other's sections, so for them the name decides.
+    let sections: HashSet<_> = seen.sources.iter().map(|(source, _)| source.to_string()).collect();
+    let in_use = state.outboxes.iter().filter(|outbox| !outbox.has_left() && sections.contains(&outbox.name));
+    let kept_names: HashSet<_> = in_use.map(|outbox| outbox.name.clone()).collect();
     let mut stored: Vec<_> = state.outboxes.drain(..).map(Some).collect();
-    let by_oid = |(_, oid): &(_, Option<u32>)| stored[*by_table.get(oid.as_ref()?)?].take();
+    let by_oid = |(source, oid): &(Source, Option<u32>)| {
+        let name = source.to_string();
+        stored[*by_table.get(oid.as_ref()?)?].take_if(|outbox| {
+            outbox.name == name || !kept_names.contains(&name) || !kept_names.contains(&outbox.name)
+        })
+    };
     let found: Vec<_> = seen.sources.iter().map(by_oid).collect();
     for ((source, _), found) in seen.sources.iter().zip(found) {
         let name = source.to_string();

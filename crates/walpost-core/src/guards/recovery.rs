@@ -44,6 +44,7 @@ pub fn accept(state: &mut State, alarms: &[Alarm], mended: &Mended) -> Vec<Gap> 
             record_gap(state, at, &causes, mended);
         }
     }
+    state.checkpoint.sent_runs.clear();
     rebase(state, alarms, mended);
     state.gaps[known..].to_vec()
 }
@@ -95,6 +96,11 @@ fn record_gap(state: &mut State, at: usize, causes: &[&Alarm], mended: &Mended) 
     // A new table's rows can be copies of delivered ones.
     let sent_below = from.as_ref().filter(|_| !has(&[Fault::Gone, Fault::Replaced]));
     let sent_below = sent_below.map(|from| sent_past(state, at, from));
+    // Any other cause can have kept some of a transaction's rows out of the stream.
+    let is_read_in_full = causes.iter().all(|alarm| alarm.is_about_slot())
+        && sent_below > Some(0)
+        && state.outboxes[at].held.is_none();
+    let sent_runs = if is_read_in_full { state.checkpoint.sent_runs.clone() } else { Vec::new() };
     // If a table was only replaced, the slot has all of the old one's rows.
     let is_old_table =
         state.outboxes[at].table().is_some() && !(causes.len() == 1 && has(&[Fault::Replaced]));
@@ -115,6 +121,7 @@ fn record_gap(state: &mut State, at: usize, causes: &[&Alarm], mended: &Mended) 
         from: from.clone(),
         until: mended.until.clone(),
         sent_below,
+        sent_runs,
         mark: outbox.mark.clone(),
     });
     outbox.had_gap = true;

@@ -32,6 +32,7 @@ const SITUATIONS: &[(&str, usize)] = &[
     ("a gap has a lower bound", 100),
     ("a gap has no lower bound", 5),
     ("a gap is dismissed", 20),
+    ("a gap proves a row sent", 10),
     ("a gap proves a row unsent", 1000),
     ("a held event is sent", 200),
     ("a lost slot is accepted", 10),

@@ -74,7 +74,11 @@ impl Promise {
     }
 
     fn is_in_gap(&self, row: &Row) -> bool {
-        self.tables[row.table].gaps.values().any(|gap| {
+        self.is_in_other_gap(row, 0)
+    }
+
+    fn is_in_other_gap(&self, row: &Row, id: u32) -> bool {
+        self.tables[row.table].gaps.values().filter(|gap| gap.id != id).any(|gap| {
             gap.until.snapshot.shows(row.xid)
                 && !gap.from.as_ref().is_some_and(|from| from.snapshot.shows(row.xid))
         })
@@ -117,6 +121,16 @@ impl World {
         };
         for id in 0..self.postgres.rows.len() {
             let Row { table: its_table, xid, .. } = self.postgres.rows[id];
+            let is_in_run = gap.sent_runs.iter().any(|(first, last)| (*first..=*last).contains(&xid));
+            if its_table == table && is_in_run && !self.promise.left_out.contains(&id) {
+                let is_sent = self.promise.delivered.contains(&id) || !self.is_owed(id);
+                assert!(
+                    is_sent || self.promise.is_in_other_gap(&self.postgres.rows[id], gap.id),
+                    "a gap calls an unsent row sent: {}",
+                    self.describe(id)
+                );
+                self.note("a gap proves a row sent");
+            }
             if its_table == table && xid >= sent_below && !from.snapshot.shows(xid) {
                 assert!(
                     !self.promise.delivered.contains(&id),
@@ -137,11 +151,7 @@ impl World {
                 continue;
             }
             let (owed, section) = (&self.promise.tables[row.table], &self.sections[row.table]);
-            let by_stream = row.entry.is_some() && row.commit_lsn >= Some(owed.slot_start)
-                || owed.first_row.is_some_and(|first| id >= first);
-            let by_backfill =
-                owed.is_streaming && section.backfill != Some(Backfill::None) && !row.is_transient;
-            if !by_stream && !by_backfill {
+            if !self.is_owed(id) {
                 continue;
             }
             if self.promise.delivered.contains(&id) {
@@ -153,6 +163,15 @@ impl World {
             }
         }
         missing
+    }
+
+    fn is_owed(&self, id: usize) -> bool {
+        let row = &self.postgres.rows[id];
+        let (owed, section) = (&self.promise.tables[row.table], &self.sections[row.table]);
+        let by_stream = row.entry.is_some() && row.commit_lsn >= Some(owed.slot_start)
+            || owed.first_row.is_some_and(|first| id >= first);
+        let by_backfill = owed.is_streaming && section.backfill != Some(Backfill::None) && !row.is_transient;
+        row.commit_lsn.is_some() && (by_stream || by_backfill)
     }
 
     fn describe(&self, id: usize) -> String {

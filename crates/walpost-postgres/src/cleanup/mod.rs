@@ -20,9 +20,9 @@ use walpost_core::{Error, Result};
 
 use crate::{Connection, Primary};
 
-/// How long a statement waits for a lock: at first, and once one has failed.
-const PATIENCE: &str = "1s";
-const IMPATIENCE: &str = "10ms";
+/// How long a statement may wait for a lock, and run: at first, and once one has failed.
+const PATIENCE: &str = "SET lock_timeout = '1s'; SET statement_timeout = '60s'";
+const IMPATIENCE: &str = "SET LOCAL lock_timeout = '10ms'; SET LOCAL statement_timeout = '1s'";
 /// How long one run searches for the rows that fail, since other work waits for it.
 const SEARCH: Duration = Duration::from_secs(2);
 const MOST_NAMED: usize = 10;
@@ -56,8 +56,11 @@ impl Cleanup {
             let mut attempt = Attempt { cleanup: self, connection, group, statements };
             let mut parts = Vec::from_iter(std::iter::once(0..group.len()));
             while let Some(part) = parts.pop() {
-                let is_late =
-                    part.len() < group.len() && deadline.is_some_and(|deadline| Instant::now() > deadline);
+                // A run gets at least one row further, so that the search ends over several.
+                let has_got_further = outcome.done > 0 || !names.is_empty();
+                let is_late = has_got_further && deadline.is_some_and(|deadline| Instant::now() > deadline);
+                // Whole groups are likely to pass, and are still tried.
+                let is_late = is_late && part.len() < group.len();
                 if outcome.is_blocked || is_late {
                     outcome.left.push_part(group, part);
                     continue;
@@ -78,6 +81,7 @@ impl Cleanup {
                     && is_data_error(&failure)
                     && attempt.has_no_such_key(part.clone()).await?
                 {
+                    outcome.done += part.len() as u64;
                     continue;
                 } else {
                     names.extend(part.clone().take(MOST_NAMED - names.len()).map(|row| group.describe(row)));
@@ -139,8 +143,7 @@ impl Attempt<'_> {
                 sum(pg_stat_get_xact_tuples_deleted(oid) + pg_stat_get_xact_tuples_updated(oid))) FROM tree",
             self.cleanup.table.tree_sql()
         );
-        let begin =
-            format!("BEGIN; SET LOCAL lock_timeout = '{patience}'; SET CONSTRAINTS ALL IMMEDIATE; {counts}");
+        let begin = format!("BEGIN; {patience}; SET CONSTRAINTS ALL IMMEDIATE; {counts}");
         let (inserted_before, changed_before): (u64, u64) = self.connection.json(&begin).await?;
         let arrays = self.group.arrays(rows.clone());
         execute(self.connection, &self.statements.clean, &arrays).await?;
@@ -180,7 +183,7 @@ fn is_data_error(error: &Error) -> bool {
 pub async fn connect(primary: &Primary) -> Result<Connection> {
     let mut connection = primary.connect().await?;
     let durable = "SELECT set_config('synchronous_commit', 'local', false) WHERE current_setting('synchronous_commit') = 'off'";
-    connection.query(&format!("SET lock_timeout = '{PATIENCE}'; {durable}")).await?;
+    connection.query(&format!("{PATIENCE}; {durable}")).await?;
     Ok(connection)
 }
 

@@ -24,9 +24,6 @@ use crate::{
     supervisor::Outcome,
 };
 
-/// Bounds the bodies that are in memory at once, and so one transaction.
-const BATCH_BYTES: usize = 8 << 20;
-
 #[derive(Debug, Serialize)]
 pub struct ShownLetter {
     #[serde(flatten)]
@@ -95,14 +92,8 @@ impl Relay {
         let all = DeadLetters::read(&servers.cluster).await?;
         let named =
             ids.iter().map(|id| all.find(id).map(|stored| &stored.letter.id)).collect::<Result<Vec<_>>>()?;
-        let mut open =
-            all.open().filter(|stored| ids.is_empty() || named.contains(&&stored.letter.id)).peekable();
-        while open.peek().is_some() {
-            let (mut batch, mut bytes) = (Vec::new(), 0);
-            while let Some(stored) = open.next_if(|_| bytes < BATCH_BYTES) {
-                bytes += stored.letter.bytes;
-                batch.push(stored);
-            }
+        let open = all.open().filter(|stored| ids.is_empty() || named.contains(&&stored.letter.id));
+        for batch in letters::in_batches(open) {
             redrive_batch(&servers, &outboxes, &mut publisher, &batch, done).await?;
         }
         Ok(())

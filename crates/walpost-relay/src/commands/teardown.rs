@@ -1,7 +1,7 @@
 //! Removes what walpost made for a relay, and only that.
 
 use serde::Serialize;
-use walpost_core::{Result, guards};
+use walpost_core::{Error, Result, guards};
 use walpost_kafka::{Refusals, Sink, checkpoints, letters::DeadLetters};
 use walpost_postgres::{marks, publication, slot};
 
@@ -39,6 +39,15 @@ async fn teardown(servers: &mut Servers, execute: bool, refusals: &mut Refusals)
     let Servers { connection, cluster, primary, .. } = servers;
     let (postgres, name) = (&primary.postgres, &cluster.kafka.name);
     let claims = marks::read(connection, name).await?;
+    if claims.is_taken(&seen)
+        && claims.owner(&postgres.slot, &seen).is_some_and(|owner| owner.mark.relay == *name)
+    {
+        return Err(Error::config(format!(
+            "relay {name} has none of the config's outboxes, so it may be another service's"
+        ))
+        .detail("nothing was removed")
+        .help("to remove that relay, run this with its own config; `walpost status` names its outboxes"));
+    }
     // The mark of this name on another slot is that of a relay which this config does not describe.
     let mark = claims.of(name).filter(|own| own.slot.as_ref().is_none_or(|slot| *slot == postgres.slot));
     let in_checkpoint = stored.iter().flatten().map(|state| state.checkpoint.made).next();
@@ -60,7 +69,9 @@ async fn teardown(servers: &mut Servers, execute: bool, refusals: &mut Refusals)
         }
     }
     if seen.publication.is_some() {
-        let ours = made.publication && !claims.is_shared(&postgres.publication);
+        let ours = made.publication
+            && !claims.is_shared(&postgres.publication)
+            && marks::owns_publication(connection, &postgres.publication).await?;
         if plan.note(ours, format!("publication {}", postgres.publication)) {
             publication::remove(connection, &postgres.publication).await?;
         }
@@ -84,11 +95,13 @@ async fn teardown(servers: &mut Servers, execute: bool, refusals: &mut Refusals)
         cluster.delete(&receipts).await?;
     }
     if cluster.partitions(&checkpoint).await?.is_some() {
-        if plan.note(made.checkpoint_topic, format!("topic {checkpoint}")) {
+        let gaps = stored.iter().flatten().map(|state| state.gaps.len()).sum::<usize>();
+        let with_gaps = if gaps > 0 { format!(", with {gaps} open gaps") } else { String::new() };
+        if plan.note(made.checkpoint_topic, format!("topic {checkpoint}{with_gaps}")) {
             cluster.delete(&checkpoint).await?;
         } else if !made.checkpoint_topic
             && stored.is_some()
-            && plan.note(true, format!("the checkpoint in topic {checkpoint}"))
+            && plan.note(true, format!("the checkpoint in topic {checkpoint}{with_gaps}"))
         {
             let (mut sink, latest) = Sink::lead(cluster, refusals).await?;
             sink.commit(latest.writer.erase()).await?;

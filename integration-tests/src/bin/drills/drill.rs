@@ -74,6 +74,8 @@ pub struct Drill {
     pub recover_ended: Time,
     /// The gaps that were listed last and that nothing has closed since.
     pub open_gaps: Vec<String>,
+    /// Something has happened that can leave a row with no evidence.
+    pub may_be_unknown: bool,
     /// The messages that the operator has followed within this action.
     pub remedies: u32,
 
@@ -97,6 +99,8 @@ pub struct Report {
     pub halts: usize,
     pub refusals: usize,
     pub gaps: usize,
+    pub repairs: usize,
+    pub forced_repairs: usize,
     pub events: usize,
 }
 
@@ -144,6 +148,7 @@ impl Drill {
             recover_interrupt: None,
             recover_ended: 0,
             open_gaps: Vec::new(),
+            may_be_unknown: false,
             remedies: 0,
             journal: Journal::default(),
             report: Report::default(),
@@ -162,6 +167,7 @@ impl Drill {
             self.report.reached += 1;
             self.remedies = 0;
             self.note(&format!("== {place} {action:?}"));
+            self.may_be_unknown |= action.can_hide_evidence();
             if self.perform(*action)? {
                 *self.report.done.entry(action.kind()).or_default() += 1;
             } else {
@@ -287,7 +293,10 @@ impl Drill {
         if self.second.is_some() {
             self.drain(Who::Second, None)?;
         }
-        self.list_gaps()?;
+        if self.list_gaps()?.is_some() {
+            self.repair(None)?;
+            self.note_retained_rows();
+        }
 
         let ends = self.recorder.ends();
         let recorded = || self.recorder.poll().iter().zip(&ends).all(|(position, end)| position >= end);

@@ -71,10 +71,13 @@ impl Drill {
         Ok(Gap { outbox, from, until, text, earliest, latest: self.recover_ended })
     }
 
+    /// Dismisses those that a repair leaves open.
     pub fn dismiss_gaps(&mut self) -> Verdict<bool> {
-        self.get_working()?;
+        self.repair(None)?;
         let listed = self.list_gaps()?.unwrap_or_default();
         for gap in &listed {
+            let text = gap.to_string();
+            self.journal.dismissed.extend(self.journal.gaps.iter().find(|known| known.text == text).cloned());
             let id = gap["id"].to_string();
             let finished = self.walpost(Who::Main, &["gaps", "dismiss", &id], None)?.finished;
             if finished.code != 0 {

@@ -204,6 +204,21 @@ pub enum Action {
 }
 
 impl Action {
+    /// Whether a row that Kafka lacks may afterwards have been sent, or left out on purpose.
+    pub fn can_hide_evidence(&self) -> bool {
+        use Action::*;
+        matches!(
+            self,
+            ExpireRecords
+                | CompactEvents
+                | SetFilter(..)
+                | SetMapping(..)
+                | ChangeKeyType(_)
+                | SetUnlogged { .. }
+                | LoseCheckpoint
+        )
+    }
+
     /// Its name without its arguments.
     pub fn kind(&self) -> String {
         format!("{self:?}").chars().take_while(char::is_ascii_alphabetic).collect()

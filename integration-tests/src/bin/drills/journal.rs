@@ -91,6 +91,16 @@ impl Run {
     }
 }
 
+/// One `walpost verify --repair`, with its reruns after a signal.
+#[derive(Clone, Debug)]
+pub struct Repair {
+    pub began: Time,
+    pub ended: Time,
+    pub filters: BTreeMap<Id, Filter>,
+    /// It had `--include-unknown`.
+    pub is_forced: bool,
+}
+
 /// A change after which walpost may halt, until a later run has caught up.
 #[derive(Clone, Debug)]
 pub struct Cause {
@@ -183,6 +193,10 @@ pub struct Journal {
     pub cleaned: Vec<(u64, Time)>,
     pub runs: Vec<Run>,
     pub gaps: Vec<Gap>,
+    pub dismissed: Vec<Gap>,
+    pub repairs: Vec<Repair>,
+    /// The events whose rows were there after the last repair.
+    pub retained: BTreeSet<u64>,
     pub rereads: Vec<Reread>,
     pub owed: BTreeMap<Id, Owed>,
 }

@@ -2,7 +2,7 @@
 //! writes, and has one oracle judge each. It knows walpost only as a user does.
 //!
 //! `generate` makes a `history`, and `drill` performs it with the actions in `relay`, `config`, `tables`,
-//! `replication` and `topics`. When walpost stops, `operator` does what it says. `writers`, `recorder` and
+//! `replication` and `topics`. When walpost stops, `operator` does what it says, and `repair` follows each gap. `writers`, `recorder` and
 //! `gaps` fill the `journal`, which `oracle` judges, and `shrink` shortens a history that fails.
 
 mod config;
@@ -16,6 +16,7 @@ mod oracle;
 mod outbox;
 mod recorder;
 mod relay;
+mod repair;
 mod replication;
 mod servers;
 mod shrink;
@@ -184,13 +185,15 @@ fn summarize(reports: &[Report], elapsed: Duration) {
     let sum = |count: fn(&Report) -> usize| reports.iter().map(count).sum::<usize>();
     println!(
         "{} actions done and {} skipped, {} commands interrupted, {} halts and {} refusals followed, {} gaps, \
-         {} events checked, in {elapsed:.0?}",
+         {} repairs that closed some and {} with --include-unknown, {} events checked, in {elapsed:.0?}",
         done.values().sum::<usize>(),
         sum(|report| report.skipped),
         sum(|report| report.interrupts),
         sum(|report| report.halts),
         sum(|report| report.refusals),
         sum(|report| report.gaps),
+        sum(|report| report.repairs),
+        sum(|report| report.forced_repairs),
         sum(|report| report.events),
     );
 }

@@ -5,7 +5,7 @@ use integration_tests::Finished;
 use crate::{
     config::Who,
     drill::Drill,
-    history::{Backfill, Interrupt, Mapping},
+    history::{Backfill, Mapping},
     journal::{Verdict, fail, now},
     outbox::Progress,
 };
@@ -17,7 +17,7 @@ const ACCEPT_GAP: &[&str] = &["recover", "--accept-gap"];
 const RECOVER: &[&str] = &["recover"];
 
 /// The error that a process ended with.
-fn error(finished: &Finished) -> &str {
+pub fn error(finished: &Finished) -> &str {
     finished.stderr[finished.stderr.rfind("\nerror: ").unwrap_or(0)..].trim()
 }
 
@@ -147,23 +147,5 @@ impl Drill {
             self.start()?;
         }
         Ok(())
-    }
-
-    /// A repair that is cut short is run again.
-    pub fn repair(&mut self, mut interrupt: Option<Interrupt>) -> Verdict<bool> {
-        self.get_working()?;
-        self.open_gaps.clear();
-        loop {
-            let ended = self.walpost(Who::Main, &["verify", "--repair"], interrupt.take())?;
-            if ended.was_cut_short() {
-                continue;
-            }
-            // Exit 1 with no error is a finding, such as a row that is doubled or whose record has expired.
-            let finding = ended.finished.code == 1 && !ended.finished.stdout.is_empty();
-            if ended.finished.code != 0 && !finding {
-                return fail("a repair fails", error(&ended.finished));
-            }
-            return Ok(true);
-        }
     }
 }

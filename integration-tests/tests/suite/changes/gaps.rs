@@ -95,8 +95,8 @@ fn only_a_whole_repair_closes_a_gap() {
         let scene = with_a_gap(Role::Owner);
         let relay = state.begin(&scene);
         scene.walpost(&["verify"]).exits(1);
-        scene.walpost(&["verify", "--repair", "--where", "id = 1"]);
-        assert_eq!(scene.ids(), [1]);
+        scene.walpost(&["verify", "--repair", "--where", "id <> 1"]).exits(1);
+        assert!(scene.ids().is_empty());
         assert_eq!(open_gaps(&scene).len(), 1);
         repairs_to(&scene, 1..=1);
         delivers(&scene, relay);
@@ -159,4 +159,23 @@ fn a_lost_slot_is_a_gap_of_every_outbox_that_holds_a_transaction_which_was_open_
     assert!(gaps_around(&scene, &delivered).is_empty());
     scene.drain(&[]);
     repairs_to(&scene, 1..=2);
+}
+
+#[test]
+fn a_gap_whose_rows_are_in_a_table_that_was_swapped_away_stays_open() {
+    let scene = with_a_gap(Role::Owner);
+    scene.db.run("ALTER TABLE outbox RENAME TO former; CREATE TABLE outbox (LIKE former INCLUDING ALL)");
+    accept_gap(&scene);
+    scene.walpost(&["verify", "--repair"]).exits(1).saying("gaps dismiss");
+    assert_eq!(open_gaps(&scene).iter().map(|gap| &gap["id"]).collect::<Vec<_>>(), [1]);
+}
+
+#[test]
+fn a_gap_that_is_closed_beside_the_relay_is_no_doubt_once_the_checkpoint_is_lost() {
+    let scene = with_a_gap(Role::Owner);
+    let relay = scene.relay(&[]);
+    repairs_to(&scene, 1..=1);
+    let is_whole = "SELECT bool_or(description ~ '\"whole\"') FROM pg_description WHERE classoid = 'pg_largeobject'::regclass";
+    eventually("the mark says so", || scene.db.holds(is_whole));
+    relay.stop();
 }

@@ -249,3 +249,31 @@ fn an_outbox_that_is_brought_back_has_a_gap_for_a_slot_that_was_lost_meanwhile()
     assert_eq!(gaps_around(&scene, &missed), ["public.later", "public.outbox"]);
     repairs_to(&scene, 1..=4);
 }
+
+#[test]
+fn a_table_that_was_published_when_the_slot_was_lost_has_a_gap_once_it_is_added() {
+    let mut scene = Scene::new(&two_tables()).begun();
+    run_sql(&scene, PUBLISH);
+    let missed = commit(&scene, "later", 1..=3, DeletedAtOnce);
+    scene.drop_slot();
+    accept_gap(&scene);
+    scene.drain(&[]);
+    scene.configure(BOTH);
+    halts(&scene, None).saying("public.later");
+    accept_gap(&scene);
+    assert_eq!(gaps_around(&scene, &missed), ["public.later", "public.outbox"]);
+}
+
+#[test]
+fn outboxes_that_trade_names_halt_the_relay() {
+    let scene = Scene::new(&two_tables()).with_config(BOTH).begun();
+    commit(&scene, "later", 1..=3, Kept);
+    scene.db.run(
+        "ALTER TABLE outbox RENAME TO x; ALTER TABLE later RENAME TO outbox; ALTER TABLE x RENAME TO later",
+    );
+    halts(&scene, None).saying("swapped");
+    assert!(scene.ids().is_empty());
+    accept_gap(&scene);
+    scene.drain(&[]);
+    assert_eq!(scene.ids(), [1, 2, 3]);
+}

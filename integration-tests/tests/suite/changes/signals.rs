@@ -57,14 +57,16 @@ fn a_signal_during_an_inboxs_drain_exits_1() {
 fn a_relay_that_gives_up_on_a_clean_stop_exits_1() {
     let scene = Scene::new(&format!(
         "{OUTBOX}; CREATE FUNCTION wait() RETURNS trigger LANGUAGE plpgsql AS $$
-            BEGIN PERFORM pg_advisory_xact_lock_shared(1); RETURN NULL; END $$;
+            BEGIN WHILE NOT pg_try_advisory_xact_lock_shared(1) LOOP PERFORM pg_sleep(0.01); END LOOP; RETURN NULL; END $$;
         CREATE TRIGGER wait BEFORE DELETE ON outbox EXECUTE FUNCTION wait()"
     ))
     .with_config("[[outbox]]\nafter_delivery = 'delete'");
     let relay = scene.relay(&[]);
     block(&scene);
     scene.insert(1);
-    blocked(&scene, "DELETE");
+    let waits =
+        "SELECT bool_or(wait_event = 'PgSleep') FROM pg_stat_activity WHERE datname = current_database()";
+    eventually("the clean-up waits", || scene.db.holds(waits));
     assert_interrupted(relay, Signal::SIGTERM);
     unblock(&scene);
     scene.drain(&[]);

@@ -37,6 +37,7 @@ fn a_changed_slot_is_refused_and_recover_moves_it_with_no_loss_or_duplicate() {
         let mut moved = vec!["--slot", &new];
         if role == Owner {
             refused.saying(&format!("publication = \"{old}\""));
+            scene.walpost(&["recover", "--slot", &new]).exits(3).saying(&format!("publication = \"{old}\""));
             moved.extend(["--publication", &old]);
         }
         scene.walpost(&[&["recover"], &moved[..]].concat()).exits(0);
@@ -106,6 +107,17 @@ fn a_changed_name_is_refused_and_recover_carries_the_checkpoint_over() {
 }
 
 #[test]
+fn open_dead_letters_follow_the_relay_to_a_new_name() {
+    let mut scene = Scene::new(OUTBOX).with_config("[[outbox]]\non_bad_event = 'dead-letter'").begun();
+    scene.db.run("INSERT INTO outbox (aggregatetype) VALUES (NULL); DELETE FROM outbox");
+    scene.drain(&[]);
+    scene.configure("name = 'new_$NAME'");
+    scene.walpost(&["recover"]).exits(0);
+    scene.walpost(&["dead-letters", "redrive", "--to-topic", &scene.topic()]).exits(0);
+    assert_eq!(scene.ids(), [1]);
+}
+
+#[test]
 fn a_second_service_is_refused_the_first_ones_slot_and_works_with_its_own() {
     each([(Owner, Running), (Owner, Down), (LeastRights, Running), (LeastRights, Down)], |(role, state)| {
         let mut scene = role.scene(&two_tables());
@@ -140,6 +152,7 @@ fn a_second_service_with_the_first_ones_name_is_told_to_take_its_own_slot() {
     for command in [&["run", "--drain"][..], &["recover"]] {
         scene.walpost(&[command, &["--table", "later"]].concat()).exits(3).saying("its own --slot");
     }
+    scene.walpost(&["teardown", "--yes", "--table", "later"]).exits(2).saying("another service");
     scene.drain(&[]);
     assert_eq!(scene.ids(), [1]);
 }

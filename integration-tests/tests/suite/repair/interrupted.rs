@@ -16,7 +16,7 @@ fn lose_events_with_an_odd_one(scene: &Scene, aggregatetype: &str) {
 
 #[test]
 fn a_repair_that_stops_at_a_bad_row_goes_on_although_its_first_records_have_expired() {
-    let scene = delivered("");
+    let mut scene = delivered("");
     lose_events_with_an_odd_one(&scene, "NULL");
     assert_ne!(scene.walpost(&["verify", "--repair"]).saying("id=26").code, 0);
     assert_eq!(open_gaps(&scene).len(), 1);
@@ -24,7 +24,7 @@ fn a_repair_that_stops_at_a_bad_row_goes_on_although_its_first_records_have_expi
     assert!(sent.starts_with(&Vec::from_iter(1..=25)), "{sent:?}");
 
     expire_all(&scene);
-    scene.db.run("UPDATE outbox SET aggregatetype = DEFAULT WHERE id = 26");
+    scene.configure(r#"outbox = [{ topic = "outbox.event.{aggregatetype ?? '$NAME'}" }]"#);
     repair_sends(&scene, &[], LOST.filter(|id| !sent.contains(id)));
 }
 

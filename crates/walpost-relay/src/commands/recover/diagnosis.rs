@@ -68,7 +68,7 @@ impl Diagnosis {
                 alarms.push(Alarm::Outbox { at, name: outbox.name.clone(), fault: Fault::Recorded(cause) });
             }
             state.checkpoint.made = mark.map(|mark| mark.made).unwrap_or_default();
-            servers.assume_passed_over(&mut state, &seen).await?;
+            servers.assume_passed_over(&mut state, &seen, None).await?;
         }
         if known.is_some()
             && !state.checkpoint.starting

@@ -15,8 +15,9 @@ use walpost_core::{
     guards::{self, Alarm, Fault, Mended, Observed},
 };
 use walpost_kafka::{
-    Refusals, Sink,
+    Cluster, Refusals, Sink,
     checkpoints::{self, Latest},
+    letters::{self, DeadLetters},
     receipts,
 };
 use walpost_postgres::{Leader, catalog, marks, publication, slot};
@@ -110,10 +111,13 @@ impl Job<'_> {
             state.checkpoint.former_slot = drops.then_some(former);
         }
         if self.owner != servers.cluster.kafka.name {
+            let (letters, made_topic) =
+                leader.holding(copy_letters(&servers.cluster, &self.owner, &mut sink)).await?;
+            state.checkpoint.made.dead_letter_topic |= made_topic;
             let topics = self.owner.scoped("*");
-            self.recovery
-                .actions
-                .push(format!("left the topics {topics}, with any dead letters, as they are"));
+            self.recovery.actions.push(format!(
+                "copied {letters} open dead letters, and left the topics {topics} as they are"
+            ));
             state.checkpoint.former_name = Some(self.owner);
         }
         let stored = async {
@@ -163,11 +167,10 @@ impl Job<'_> {
         let diagnosis = Diagnosis::new(self.relay, servers, &self.owner, &latest.stored).await?;
         let Diagnosis { seen, state, alarms, .. } = &diagnosis;
         if diagnosis.gap().is_some() && !self.accept_gap {
-            let halt = Alarm::halt(alarms, seen).detail("nothing was changed");
-            return Err(match alarms[0] {
-                Alarm::Outbox { fault: Fault::LeftOut, .. } => halt,
-                _ => halt.help("run `walpost recover --accept-gap` to go on, then `walpost verify --repair` to send what is missing"),
-            });
+            let accept = "run `walpost recover --accept-gap` to go on, then `walpost verify --repair` to send what is missing";
+            let remedy =
+                alarms.iter().find(|alarm| alarm.can_be_undone()).map_or(accept.into(), Alarm::remedy);
+            return Err(Alarm::halt(alarms, seen).detail("nothing was changed").help(remedy));
         }
         if !alarms.is_empty() {
             let is_ours = state.checkpoint.made.publication || seen.publication.is_none();
@@ -241,6 +244,14 @@ impl Job<'_> {
             void_receipts(&mut state, &alarms, upgraded, receipts::end(&servers.cluster).await?);
             let until = catalog::after_all_writers(&mut servers.connection).await?;
             let mended = Mended { seen: &seen, start, slot_kept: kept.is_some(), until };
+            if !upgraded
+                && alarms.iter().any(|alarm| alarm.leaves_gap() && !matches!(alarm, Alarm::Outbox { .. }))
+            {
+                // The loss is also that of the tables which are published and will be outboxes.
+                let whole =
+                    state.checkpoint.whole.clone().filter(|_| !alarms.iter().any(Alarm::voids_positions));
+                servers.assume_passed_over(&mut state, &seen, whole.as_ref()).await?;
+            }
             if upgraded {
                 guards::rebase(&mut state, &alarms, &mended);
             } else {
@@ -255,6 +266,21 @@ impl Job<'_> {
         };
         leader.holding(finished).await.map(|()| (state, seen))
     }
+}
+
+/// Copies the open dead letters of the relay's former name. Returns how many, and whether their topic is new.
+async fn copy_letters(cluster: &Cluster, former: &RelayName, sink: &mut Sink<'_>) -> Result<(usize, bool)> {
+    let theirs = cluster.for_relay(former);
+    let all = DeadLetters::read(&theirs).await?;
+    let batches = letters::in_batches(all.open());
+    let made_topic = !batches.is_empty() && letters::ensure_topic(cluster).await?;
+    for batch in batches {
+        for (stored, body) in batch.iter().zip(letters::bodies(&theirs, &batch).await?) {
+            sink.set_aside(stored.letter.clone(), &body).await?;
+        }
+        sink.commit(Vec::new()).await?;
+    }
+    Ok((all.open().count(), made_topic))
 }
 
 /// In another table or another history, the receipts so far can name rows that were never sent.
@@ -273,7 +299,7 @@ fn void_receipts(state: &mut State, alarms: &[Alarm], upgraded: bool, end: i64) 
     }
 }
 
-/// Under a new name the relay has no receipts, and no dead letters to keep their rows from the clean-up.
+/// Under a new name the relay has no receipts, and only copies of the dead letters that keep their rows from the clean-up.
 fn start_afresh_in_kafka(state: &mut State) {
     let Made { slot, publication, .. } = state.checkpoint.made;
     state.checkpoint.made = Made { slot, publication, ..Made::default() };

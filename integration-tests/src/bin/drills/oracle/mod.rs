@@ -1,7 +1,7 @@
 //! Judges a finished history from its journal alone. False alarms are the one thing that is judged
 //! elsewhere: the operator does that as they come.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use crate::journal::{Event, Journal, Record, Verdict, fail};
 
@@ -10,6 +10,8 @@ pub fn judge(journal: &Journal) -> Verdict {
     oracle.nothing_invented()?;
     oracle.nothing_lost()?;
     oracle.nothing_doubled()?;
+    oracle.retained_rows_came()?;
+    oracle.repairs_doubled_nothing()?;
     oracle.order_holds()?;
     oracle.only_delivered_rows_cleaned()?;
     oracle.gaps_are_narrow()?;
@@ -117,6 +119,40 @@ impl<'a> Oracle<'a> {
             Some(format!("{pair:?} of {event:?}"))
         });
         none_of("an event came twice", doubled)
+    }
+
+    fn retained_rows_came(&self) -> Verdict {
+        let came: BTreeSet<_> = self.journal.records.iter().map(|record| record.uid).collect();
+        let retained = self.journal.retained.iter().filter_map(|uid| self.events.get(uid));
+        let left = retained.filter(|event| {
+            let mut repairs =
+                self.journal.repairs.iter().filter(|repair| repair.began > event.transaction.began);
+            self.is_owed(event)
+                && !came.contains(&event.uid)
+                && !self.journal.dead_letters.contains(&event.uid)
+                && !self.journal.dismissed.iter().any(|gap| gap.covers(event))
+                && !repairs.any(|repair| repair.filters.get(&event.outbox) == Some(&Some(event.kind)))
+        });
+        none_of("a retained row is not in Kafka after its repair", left.map(|event| format!("{event:?}")))
+    }
+
+    fn repairs_doubled_nothing(&self) -> Verdict {
+        let mut all = BTreeMap::<u64, Vec<&Record>>::new();
+        self.journal.records.iter().for_each(|record| all.entry(record.uid).or_default().push(record));
+        let is_forced = |record: &Record| {
+            let mut forced = self.journal.repairs.iter().filter(|repair| repair.is_forced);
+            forced.any(|repair| (repair.began / 1000..=repair.ended / 1000).contains(&(record.sent / 1000)))
+        };
+        let doubled = all.into_iter().filter_map(|(uid, mut copies)| {
+            copies.sort_by_key(|record| record.sent);
+            let is_wrong = |pair: &&[&Record]| {
+                (pair[0].late || pair[1].late)
+                    && !is_forced(pair[1])
+                    && !self.may_come_again(self.events[&uid], pair[0])
+            };
+            Some(format!("{:?} of {:?}", copies.windows(2).find(is_wrong)?, self.events[&uid]))
+        });
+        none_of("a repair added a second copy", doubled)
     }
 
     /// Looks at first copies, within a partition, since a key moves when its topic grows.

@@ -119,3 +119,21 @@ fn a_later_filter_excuses_only_events_that_were_not_dealt_with() {
     journal.runs[0].caught_up.insert(Id::Alpha, 8 * SECOND);
     assert_eq!(verdict(&journal), "an event is lost outside any gap");
 }
+
+#[test]
+fn a_retained_row_of_a_gap_must_come_and_only_a_forced_repair_may_double_one() {
+    let mut journal = three_delivered_events();
+    journal.gaps = vec![gap("2:2:", "3:3:")];
+    let repaired = Record { late: true, sent: 20 * SECOND, ..journal.records.remove(1) };
+    assert_eq!(verdict(&journal), "passed");
+    journal.retained = [2].into();
+    assert_eq!(verdict(&journal), "a retained row is not in Kafka after its repair");
+    journal.records.push(repaired.clone());
+    assert_eq!(verdict(&journal), "passed");
+
+    journal.records.push(Record { sent: 30 * SECOND, ..repaired });
+    assert_eq!(verdict(&journal), "a repair added a second copy");
+    journal.repairs =
+        vec![Repair { began: 29 * SECOND, ended: 31 * SECOND, filters: [].into(), is_forced: true }];
+    assert_eq!(verdict(&journal), "passed");
+}
