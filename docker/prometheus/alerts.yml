@@ -65,3 +65,9 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "{{ $labels.instance }} cannot delete or mark rows as fast as they come."
+      - alert: WalpostUncleanedRows
+        expr: walpost_uncleaned_rows > 0
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} has delivered rows that it cannot delete or mark."

@@ -230,3 +230,70 @@ impl Bounds {
         Some(self.now.widen(xmin)).filter(|&xid| xmin >= FIRST_NORMAL && xid < self.now.xmax()).unwrap_or(0)
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const EPOCH: u64 = 1 << 32;
+
+    /// A gap across a wraparound, from a clean stop at which one transaction was open.
+    fn bounds(rewrites: Rewrites) -> Bounds {
+        let from = format!("{0}:{1}:{0}", EPOCH - 20, EPOCH - 10).parse().unwrap();
+        let gap = GapBounds {
+            id: 1,
+            from: Some(from),
+            until: EPOCH + 10,
+            sent_below: Some(0),
+            sent_runs: Vec::new(),
+        };
+        Bounds { now: Snapshot::below(EPOCH + 20), gaps: vec![gap], rewrites, owed_from: 0, mapped_from: 0 }
+    }
+
+    /// A row that is not found in a topic which has dropped records.
+    fn expired(xid: u64) -> Evidence {
+        let (record, receipt) = (Found::Nothing, Found::Nothing);
+        Evidence { xmin: xid as u32, record, receipt, is_marked: false, has_id: true, is_topic_whole: false }
+    }
+
+    #[test]
+    fn only_a_transaction_that_the_bounds_name_is_unsent_across_a_wraparound() {
+        let bounds = bounds(Rewrites::default());
+        for (xid, place) in [
+            (EPOCH - 21, Place::Outside),
+            (EPOCH - 20, Place::Unsent),
+            // It may be a savepoint of the open transaction, or a transaction that was sent.
+            (EPOCH - 15, Place::Within),
+            (EPOCH - 10, Place::Unsent),
+            // A frozen row's.
+            (EPOCH + 2, Place::Outside),
+            (EPOCH + 9, Place::Unsent),
+            (EPOCH + 10, Place::Later),
+            // From an earlier epoch.
+            (EPOCH + 30, Place::Outside),
+        ] {
+            assert_eq!(bounds.place(xid as u32), place, "{xid}");
+            let verdict = if place == Place::Unsent { Verdict::Missing } else { Verdict::Unknown };
+            assert_eq!(bounds.judge(expired(xid)), verdict, "{xid}");
+        }
+    }
+
+    #[test]
+    fn a_rewrite_a_mark_a_receipt_or_an_update_outweighs_the_bounds() {
+        let row = expired(EPOCH + 5);
+        let plain = bounds(Rewrites::default());
+        assert_eq!(plain.judge(Evidence { is_marked: true, ..row }), Verdict::Sent);
+        assert_eq!(plain.judge(Evidence { receipt: Found::Once, ..row }), Verdict::Sent);
+
+        let rewritten = bounds(Rewrites { updates: false, xids: vec![row.xmin] });
+        assert_eq!(rewritten.judge(row), Verdict::Unknown);
+        assert_eq!(rewritten.judge(Evidence { is_topic_whole: true, ..row }), Verdict::Missing);
+
+        let with_namesake = Evidence { record: Found::Different, ..row };
+        assert_eq!(plain.judge(with_namesake), Verdict::Missing);
+        assert_eq!(
+            bounds(Rewrites { updates: true, xids: Vec::new() }).judge(with_namesake),
+            Verdict::Unknown
+        );
+    }
+}

@@ -102,6 +102,11 @@ fn remedy_for_refusal(code: Option<Code>, trouble: &str) -> Option<&'static str>
     }
 }
 
+/// Whether Kafka's ACLs have caused the error.
+pub fn is_denied(error: &Error) -> bool {
+    error.help.as_deref() == Some(ACL_HELP)
+}
+
 pub(crate) const ACL_HELP: &str = "grant the ACLs that docs/security.md lists";
 
 pub(crate) fn is_denial(code: Code) -> bool {

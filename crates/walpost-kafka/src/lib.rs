@@ -19,7 +19,7 @@ mod token;
 pub use blocking::blocking;
 pub use cluster::{Cluster, Topic, TopicRules};
 pub use config::{Delivery, Kafka, KafkaConfig, NewTopics};
-pub use context::Context;
+pub use context::{Context, is_denied};
 pub use detached::Detached;
 pub use sink::{Outcome, Refusals, Sink};
 pub use token::TokenSource;

@@ -153,7 +153,8 @@ impl Claims {
         let named = self.relay != RelayName::of(&seen.history.database, &seen.history.slot);
         self.with_same_outboxes(seen).find(|claim| {
             let adopting_instead = seen.slot.is_some() && !claim.slot_exists;
-            !adopting_instead && !(claim.at_work && named)
+            let is_second_reader = claim.at_work && named;
+            !adopting_instead && !is_second_reader
         })
     }
 

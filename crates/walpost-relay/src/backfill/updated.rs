@@ -2,8 +2,9 @@
 //! `order_by` can move a row to the other side of the cursor, so only Kafka can tell.
 
 use foldhash::HashSet;
-use walpost_core::{Result, evidence::Found, formats::state::BackfillProgress};
-use walpost_kafka::{Cluster, letters::DeadLetters};
+use tracing::warn;
+use walpost_core::{Result, evidence::Found, formats::state::BackfillProgress, row::Row};
+use walpost_kafka::{Cluster, is_denied, letters::DeadLetters};
 use walpost_postgres::{
     Connection,
     scan::{self, Scan},
@@ -52,11 +53,19 @@ impl Updated {
         let (mut mapper, mut records) = (outbox.mapper(), RecordTally::new(unrepeatable));
         let mut rows = scan.rows(connection).await?;
         while rows.advance().await? {
-            if let Judgement::Event(record) = pipeline.judge(&mut mapper, &rows.row()) {
+            if !has_mark(&rows.notes())
+                && let Judgement::Event(record) = pipeline.judge(&mut mapper, &rows.row())
+            {
                 records.expect(record);
             }
         }
-        let mut records = records.read_topics(cluster).await?;
+        let mut records = match records.read_topics(cluster).await {
+            Err(error) if is_denied(&error) => {
+                warn!("{error}; the backfill of {} goes on as if no order_by was updated", outbox.name);
+                return Ok(None);
+            }
+            read => read?,
+        };
         let letters = DeadLetters::read(cluster).await?.letters;
         let set_aside = letters.into_iter().filter(|stored| stored.letter.outbox_id() == outbox.id);
         let set_aside = HashSet::from_iter(set_aside.map(|stored| stored.letter.row));
@@ -69,11 +78,14 @@ impl Updated {
                 Judgement::Event(record) => records.take(record) != Found::Nothing,
                 Judgement::LeftOut | Judgement::Bad(_) => false,
             };
-            if is_found || rows.notes().cell(0) == Some(b"t") || set_aside.contains(&mapper.fingerprint(&row))
-            {
+            if is_found || has_mark(&rows.notes()) || set_aside.contains(&mapper.fingerprint(&row)) {
                 dealt_with.insert(mapper.identity(&row));
             }
         }
         Ok(Some(Self { condition, dealt_with }))
     }
+}
+
+fn has_mark(notes: &Row) -> bool {
+    notes.cell(0) == Some(b"t")
 }
