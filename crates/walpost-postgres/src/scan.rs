@@ -93,10 +93,16 @@ impl<'a> Scan<'a> {
         self
     }
 
-    /// A part of its rows. Ties in the order are broken, so that the parts of one snapshot fit together.
-    pub fn page(mut self, offset: u64, rows: usize) -> Self {
-        self.offset = Some(offset);
-        self.limit(rows)
+    /// Its rows in order, in pages of this size. Ties are broken, so that one snapshot's pages fit together.
+    pub fn page(mut self, number: u64, rows: u64) -> Self {
+        self.offset = Some(number * rows);
+        self.limit(rows as usize)
+    }
+
+    /// Its rows in no order, in so many shares of about the same size.
+    pub fn share(self, number: u64, shares: u64) -> Self {
+        let condition = format!("(hashtid(ctid) & {}) % {shares} = {number}", i32::MAX);
+        self.unordered().matching((shares > 1).then_some(&condition))
     }
 
     /// Adds a cell to each row's [notes](RowStream::notes). `sql` must be walpost's own.

@@ -1,45 +1,11 @@
 //! `check`, `status`, `preview`, and what `--http` serves.
 
-use std::{
-    fs,
-    io::{Read, Write},
-    net::TcpStream,
-    process::Command,
-    time::Duration,
-};
+use std::{fs, process::Command, time::Duration};
 
 use integration_tests::*;
 use nix::sys::signal::Signal;
 
 const REPOSITORY: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/..");
-
-struct Http(String);
-
-impl Http {
-    fn new() -> Self {
-        Self(format!("127.0.0.1:{}", free_port()))
-    }
-
-    fn get(&self, path: &str) -> (u16, String) {
-        let (mut socket, mut answer) = (TcpStream::connect(&self.0).unwrap(), String::new());
-        write!(socket, "GET {path} HTTP/1.0\r\n\r\n").unwrap();
-        socket.read_to_string(&mut answer).unwrap();
-        (answer[9..12].parse().unwrap(), answer.split_once("\r\n\r\n").unwrap().1.to_owned())
-    }
-
-    fn healthy(&self) -> bool {
-        self.get("/healthz").0 == 200
-    }
-
-    /// The first sample whose name and labels start with `series`.
-    fn metric(&self, series: &str) -> Option<f64> {
-        self.get("/metrics")
-            .1
-            .lines()
-            .find(|line| line.starts_with(series))
-            .map(|line| line.rsplit(' ').next().unwrap().parse().unwrap())
-    }
-}
 
 /// Runs a program that is installed first if need be.
 fn tool(program: &str, package: &str) -> Command {
@@ -192,11 +158,11 @@ fn preview_needs_no_kafka_and_leaves_nothing_behind() {
 fn health_and_lag_follow_a_frozen_broker_but_not_an_idle_outbox_or_a_standby() {
     let kafka = Kafka::start_with(1, false, &[]);
     let (scene, idle) = (Scene::on(Postgres::shared(), kafka, OUTBOX), Scene::new(OUTBOX));
-    let [http, idle_http, standby_http] = [(); 3].map(|()| Http::new());
-    let relay = scene.relay(&["--http", &http.0]);
+    let [http, idle_http, standby_http] = [(); 3].map(|()| Endpoint::on_a_free_port());
+    let relay = scene.relay(&["--http", &http.address]);
     let _others = [
-        idle.relay(&["--http", &idle_http.0]),
-        idle.spawn(&["run", "--http", &standby_http.0]).says("standing by"),
+        idle.relay(&["--http", &idle_http.address]),
+        idle.spawn(&["run", "--http", &standby_http.address]).says("standing by"),
     ];
     eventually("all are healthy", || http.healthy() && idle_http.healthy());
 
@@ -217,8 +183,8 @@ fn health_and_lag_follow_a_frozen_broker_but_not_an_idle_outbox_or_a_standby() {
 
 #[test]
 fn a_halted_relay_stays_up_says_why_and_goes_on_once_it_is_mended() {
-    let (scene, http) = (Scene::new(OUTBOX), Http::new());
-    let relay = scene.relay(&["--http", &http.0]);
+    let (scene, http) = (Scene::new(OUTBOX), Endpoint::on_a_free_port());
+    let relay = scene.relay(&["--http", &http.address]);
     scene.db.run("INSERT INTO outbox (aggregatetype) VALUES ('<script>'), (DEFAULT)");
     let relay = relay.says("halted");
     let (code, health) = http.get("/healthz");
@@ -230,7 +196,7 @@ fn a_halted_relay_stays_up_says_why_and_goes_on_once_it_is_mended() {
     eventually("it still tells the WAL that is held", || {
         http.metric("walpost_retained_wal_bytes") > Some(0.0)
     });
-    scene.walpost(&["run", "--drain", "--http", &Http::new().0]).exits(3);
+    scene.walpost(&["run", "--drain", "--http", &Endpoint::on_a_free_port().address]).exits(3);
 
     scene.walpost(&["dead-letters", "skip"]).exits(0);
     eventually("it goes on", || http.healthy());
@@ -241,8 +207,9 @@ fn a_halted_relay_stays_up_says_why_and_goes_on_once_it_is_mended() {
 #[test]
 fn the_metrics_and_the_alerts_pass_promtool_and_all_that_is_charted_exists() {
     let scene = Scene::on(Postgres::start_with(&["max_slot_wal_keep_size = 1GB"]), Kafka::shared(), OUTBOX);
-    let (scene, http) = (scene.with_config("[[outbox]]\nafter_delivery = 'delete'"), Http::new());
-    let _relay = scene.relay(&["--http", &http.0]);
+    let (scene, http) =
+        (scene.with_config("[[outbox]]\nafter_delivery = 'delete'"), Endpoint::on_a_free_port());
+    let _relay = scene.relay(&["--http", &http.address]);
     scene.insert(3);
     eventually("the rows are counted", || {
         http.metric("walpost_cleaned_rows_total") == Some(3.0) && http.metric("walpost_lag_bytes").is_some()
@@ -289,8 +256,8 @@ fn the_metrics_and_the_alerts_pass_promtool_and_all_that_is_charted_exists() {
 
 #[test]
 fn chromium_shows_the_status_page_and_its_charts_move() {
-    let (scene, http) = (Scene::new(OUTBOX), Http::new());
-    let _relay = scene.relay(&["--http", &http.0]);
+    let (scene, http) = (Scene::new(OUTBOX), Endpoint::on_a_free_port());
+    let _relay = scene.relay(&["--http", &http.address]);
     let browse = || {
         let mut chromium = tool("chromium", "chromium");
         chromium.args([
@@ -304,7 +271,7 @@ fn chromium_shows_the_status_page_and_its_charts_move() {
         chromium
             .args(nix::unistd::geteuid().is_root().then_some("--no-sandbox"))
             .arg(format!("--user-data-dir={}", scratch("profile").display()));
-        Process::spawn(chromium.args(["--disable-sync", "--dump-dom", &format!("http://{}/", http.0)]))
+        Process::spawn(chromium.args(["--disable-sync", "--dump-dom", &format!("http://{}/", http.address)]))
             .wait()
             .exits(0)
             .stdout
@@ -332,9 +299,9 @@ fn chromium_shows_the_status_page_and_its_charts_move() {
 fn no_password_or_payload_shows_anywhere_at_trace_level() {
     let config =
         "[kafka.properties]\ndebug = 'all'\n[[outbox]]\non_bad_event = 'dead-letter'\nkey = '{payload.key}'";
-    let (scene, http) = (Scene::new(OUTBOX).with_config(config), Http::new());
+    let (scene, http) = (Scene::new(OUTBOX).with_config(config), Endpoint::on_a_free_port());
     let traced = |arguments: &[&str]| Process::spawn(scene.command(arguments).env("RUST_LOG", "trace"));
-    let relay = traced(&["run", "--http", &http.0, "--log-format", "json"]).says("relaying from slot");
+    let relay = traced(&["run", "--http", &http.address, "--log-format", "json"]).says("relaying from slot");
     scene.db.run(r#"INSERT INTO outbox (payload) VALUES ('{"card": "payload-secret"}'), ('{payload-secret'), ('"' || repeat('payload-secret', 100000) || '"')"#);
     scene.caught_up();
 

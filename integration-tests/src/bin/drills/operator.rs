@@ -117,6 +117,10 @@ impl Drill {
                 understood = true;
             }
         }
+        // The broker has made a deleted checkpoint topic again, for a relay that was writing to it.
+        if help.contains("cleanup.policy to compact") {
+            understood = self.compact_checkpoints();
+        }
         if help.contains("--backfill") {
             let choice =
                 [Backfill::None, Backfill::Pending, Backfill::All, Backfill::All][self.rng.usize(..4)];

@@ -1,10 +1,5 @@
 //! An accepted gap is state: it has bounds, it shows, and it stays until it is repaired or dismissed.
 
-use std::{
-    io::{Read, Write},
-    net::TcpStream,
-};
-
 use integration_tests::*;
 
 use super::steps::{Rows::*, *};
@@ -25,20 +20,6 @@ fn with_a_gap(role: Role) -> Scene {
     scene
 }
 
-fn get(address: &str, path: &str) -> String {
-    let (mut socket, mut answer) = (TcpStream::connect(address).unwrap(), String::new());
-    write!(socket, "GET {path} HTTP/1.0\r\n\r\n").unwrap();
-    socket.read_to_string(&mut answer).unwrap();
-    answer
-}
-
-/// The sum of the metric's samples.
-fn gaps_metric(address: &str) -> f64 {
-    let metrics = get(address, "/metrics");
-    let samples = metrics.lines().filter(|line| line.starts_with("walpost_open_gaps"));
-    samples.map(|line| line.rsplit(' ').next().unwrap().parse::<f64>().unwrap()).sum()
-}
-
 #[test]
 fn a_gap_shows_everywhere_and_outlives_restarts_until_it_is_dismissed_beside_the_relay() {
     let scene = with_a_gap(Role::LeastRights);
@@ -49,21 +30,23 @@ fn a_gap_shows_everywhere_and_outlives_restarts_until_it_is_dismissed_beside_the
     assert!(cause.contains("publication") && gap["accepted_at"].is_string(), "{gap}");
     scene.relay(&[]).kill();
 
-    let address = format!("127.0.0.1:{}", free_port());
-    let relay = scene.relay(&["--http", &address]);
+    let http = Endpoint::on_a_free_port();
+    let relay = scene.relay(&["--http", &http.address]);
     assert_eq!(open_gaps(&scene), gaps);
     scene.walpost(&["gaps", "list"]).exits(0).saying("public.outbox").saying(cause);
     assert_eq!(scene.walpost(&["status", "--json"]).exits(0).json()["gaps"].as_array(), Some(&gaps));
     scene.walpost(&["status"]).exits(0).saying(cause);
     eventually("the metric and the page show the gap", || {
-        gaps_metric(&address) == 1.0 && get(&address, "/").contains(&cause.replace('"', "&quot;"))
+        http.metric("walpost_open_gaps") == Some(1.0)
+            && http.get("/").1.contains(&cause.replace('"', "&quot;"))
     });
 
     scene.walpost(&["gaps", "dismiss", "999"]).exits(2);
     scene.walpost(&["gaps", "dismiss", &id]).exits(0);
     assert_no_gap(&scene);
     eventually("the metric and the page show no gap", || {
-        gaps_metric(&address) == 0.0 && !get(&address, "/").contains(&cause.replace('"', "&quot;"))
+        http.metric("walpost_open_gaps") == Some(0.0)
+            && !http.get("/").1.contains(&cause.replace('"', "&quot;"))
     });
     commit(&scene, "outbox", 2..=2, Kept);
     assert!(!delivers(&scene, Some(relay)).stderr.contains("trying again"));

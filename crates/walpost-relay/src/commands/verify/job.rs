@@ -25,7 +25,7 @@ use crate::{
 };
 
 /// Bounds the memory. The topics are read once for each so many rows.
-const ROWS_AT_ONCE: usize = 1 << 22;
+const ROWS_AT_ONCE: u64 = 8_000_000;
 
 /// One try at an audit, in one snapshot.
 pub struct Job<'a> {
@@ -134,10 +134,16 @@ impl<'a> Job<'a> {
         let scan = with_notes(outbox, scan, |scan| if self.is_for_gaps { narrow(scan) } else { Ok(scan) })?;
 
         let mut cleaner = Cleaner::new(primary, cluster, self.outboxes);
-        for offset in (0..rows).step_by(ROWS_AT_ONCE) {
-            let is_all = rows <= ROWS_AT_ONCE as u64;
-            let scan = if is_all { scan.clone() } else { scan.clone().page(offset, ROWS_AT_ONCE) };
-            let first_scan = if is_all { scan.clone().unordered() } else { scan.clone() };
+        // A gap's rows are tallied against the receipts too.
+        let at_once = if self.gaps.is_empty() { ROWS_AT_ONCE } else { ROWS_AT_ONCE / 2 };
+        let parts = rows.div_ceil(at_once);
+        for part in 0..parts {
+            // An order can cost the server a sort on its disk, so only what is sent has one.
+            let (first_scan, scan) = match (parts, &publisher) {
+                (1, Some(_)) => (scan.clone().unordered(), scan.clone()),
+                (_, Some(_)) => (scan.clone().page(part, at_once), scan.clone().page(part, at_once)),
+                (_, None) => (scan.clone().share(part, parts), scan.clone().share(part, parts)),
+            };
             let Some(mut tallies) = comparison.tally(&first_scan, connection, cluster).await? else {
                 continue;
             };
