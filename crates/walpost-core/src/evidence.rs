@@ -11,12 +11,14 @@ use crate::{
     outbox::Outbox,
 };
 
-/// What may have given a table's rows another `xmin` than that of their insert.
+/// What may have happened to a table's rows since their insert. The server's statistics can be late or
+/// reset, so they decide only about a row that has a namesake or no id.
 #[derive(Clone, Debug, Default, Deserialize)]
 pub struct Rewrites {
-    /// The server's statistics have counted an UPDATE. They can be late or reset, so they never keep a
-    /// gap's row from being sent.
+    /// The statistics have counted an UPDATE.
     pub updates: bool,
+    /// Rows were deleted or truncated, so their keys may have been used again.
+    pub deletes: bool,
     /// The transactions that may have rewritten the whole table.
     pub xids: Vec<u32>,
 }
@@ -161,33 +163,42 @@ impl Bounds {
 
     pub fn judge(&self, row: Evidence) -> Verdict {
         let place = self.place(row.xmin);
-        // Without an id, an older event with the same contents would pass for this one.
-        let is_lookalike = !row.has_id && row.receipt == Found::Nothing && self.is_new(row.xmin);
-        match row.record {
-            Found::Once if !is_lookalike => return Verdict::Present,
-            Found::Doubled if !is_lookalike => return Verdict::Doubled,
-            _ => {}
-        }
-        if place > Place::Outside && (row.is_marked || row.receipt >= Found::Once) {
-            return Verdict::Sent;
+        let Rewrites { updates, deletes, .. } = self.rewrites;
+        let is_rewritten = self.rewrites.xids.contains(&row.xmin);
+        let has_receipt = row.receipt >= Found::Once;
+        if row.record >= Found::Once {
+            // Without an id, an older event with the same contents would pass for this one.
+            let may_be_lookalike = !row.has_id && !has_receipt && !row.is_marked;
+            return match place {
+                Place::Unsent if may_be_lookalike && !updates => Verdict::Missing,
+                Place::Unsent | Place::Later if may_be_lookalike && deletes => Verdict::Unknown,
+                _ if row.record == Found::Doubled => Verdict::Doubled,
+                _ => Verdict::Present,
+            };
         }
         let is_mapped_alike = self.age(row.xmin) >= self.mapped_from;
+        // Others can set a mark too, so it does not outweigh a topic that would still have the record.
+        let would_be_there =
+            row.record == Found::Nothing && row.is_topic_whole && row.has_id && self.is_comparable(row.xmin);
+        if place > Place::Outside && (has_receipt || row.is_marked && !would_be_there) {
+            return Verdict::Sent;
+        }
+        // A namesake is an earlier row with its key, or else this one before an UPDATE.
         let has_namesake = row.record == Found::Different || row.receipt == Found::Different;
         let is_missing = match place {
-            // A namesake is an earlier row with its key, or else this one before an UPDATE.
-            Place::Unsent => !(has_namesake && self.rewrites.updates),
+            Place::Unsent => !has_namesake || deletes && !updates,
+            Place::Later if has_namesake && deletes => false,
             _ if row.record == Found::Different && !is_mapped_alike => return Verdict::Present,
             Place::Within => {
-                let is_identified = row.has_id || !self.rewrites.updates;
+                let is_identified = row.has_id || !updates;
                 let is_other_event = !has_namesake || self.has_kept_its_contents(row.xmin);
                 // A rewrite brings all rows here, also those that were left out on purpose.
-                let is_owed =
-                    !self.rewrites.xids.contains(&row.xmin) || self.lowest().is_none() || self.owed_from == 0;
+                let is_owed = !is_rewritten || self.lowest().is_none() || self.owed_from == 0;
                 row.is_topic_whole && is_mapped_alike && is_identified && is_other_event && is_owed
             }
             _ if row.record == Found::Different => return Verdict::Different,
             _ if row.receipt == Found::Different => return Verdict::Sent,
-            Place::Later | Place::Outside => row.is_topic_whole && row.has_id && self.is_comparable(row.xmin),
+            Place::Later | Place::Outside => would_be_there,
         };
         if is_missing { Verdict::Missing } else { Verdict::Unknown }
     }
@@ -285,15 +296,28 @@ mod tests {
         assert_eq!(plain.judge(Evidence { is_marked: true, ..row }), Verdict::Sent);
         assert_eq!(plain.judge(Evidence { receipt: Found::Once, ..row }), Verdict::Sent);
 
-        let rewritten = bounds(Rewrites { updates: false, xids: vec![row.xmin] });
+        let rewritten = bounds(Rewrites { xids: vec![row.xmin], ..Rewrites::default() });
         assert_eq!(rewritten.judge(row), Verdict::Unknown);
         assert_eq!(rewritten.judge(Evidence { is_topic_whole: true, ..row }), Verdict::Missing);
 
-        let with_namesake = Evidence { record: Found::Different, ..row };
-        assert_eq!(plain.judge(with_namesake), Verdict::Missing);
-        assert_eq!(
-            bounds(Rewrites { updates: true, xids: Vec::new() }).judge(with_namesake),
-            Verdict::Unknown
-        );
+        assert_eq!(plain.judge(Evidence { is_marked: true, is_topic_whole: true, ..row }), Verdict::Missing);
+    }
+
+    #[test]
+    fn a_namesake_is_another_row_only_where_keys_were_freed_and_no_row_was_updated() {
+        for (xid, updates, deletes, verdict) in [
+            (EPOCH + 5, false, true, Verdict::Missing),
+            (EPOCH + 5, true, true, Verdict::Unknown),
+            (EPOCH + 5, false, false, Verdict::Unknown),
+            (EPOCH + 15, true, true, Verdict::Unknown),
+            (EPOCH + 15, true, false, Verdict::Different),
+        ] {
+            let row = Evidence { record: Found::Different, ..expired(xid) };
+            assert_eq!(
+                bounds(Rewrites { updates, deletes, xids: Vec::new() }).judge(row),
+                verdict,
+                "{xid} {updates} {deletes}"
+            );
+        }
     }
 }

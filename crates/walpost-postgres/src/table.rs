@@ -123,12 +123,14 @@ impl Table {
         )
     }
 
-    /// What may have given its rows another `xmin` than that of their insert.
+    /// What may have happened to its rows since their insert.
     pub async fn rewrites(&self, connection: &mut Connection) -> Result<Rewrites> {
         // A rewrite changes a column or makes a new TOAST table. The system columns date from the creation.
         let sql = format!(
             "{} SELECT json_build_object(
                 'updates', (SELECT sum(pg_stat_get_tuples_updated(oid)) > 0 FROM tree) OR NOT current_setting('track_counts')::bool,
+                'deletes', (SELECT bool_or(pg_stat_get_tuples_deleted(oid) > 0 OR relfilenode NOT IN (0, oid))
+                    FROM tree JOIN pg_class USING (oid)) OR NOT current_setting('track_counts')::bool,
                 'xids', ARRAY(
                     SELECT a.xmin::text::int8 FROM tree JOIN pg_class c USING (oid)
                     JOIN pg_attribute a ON attrelid IN (c.oid, reltoastrelid)

@@ -221,3 +221,15 @@ fn partitioned(layout: &str) -> Scene {
     Scene::partitioned(&format!("{table} PARTITION BY {layout}"))
         .with_config(&format!("{MARK}\nprimary_key = ['id']"))
 }
+
+#[test]
+fn a_row_that_could_not_be_marked_is_not_deleted_before_its_time() {
+    let mut scene =
+        Scene::new(&markable()).with_config("[[outbox]]\nafter_delivery = { mark = 'sent' }").begun();
+    scene.db.run("ALTER TABLE outbox ADD CONSTRAINT unsent CHECK (sent IS NULL)");
+    scene.insert(1);
+    scene.drain(&[]).saying("cannot clean up");
+    scene.configure("[[outbox]]\nafter_delivery = { delete_after = '7d' }");
+    scene.drain(&[]);
+    assert_eq!(untouched(&scene), ["1"]);
+}

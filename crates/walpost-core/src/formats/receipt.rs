@@ -33,6 +33,9 @@ pub struct Receipt {
     /// For a retry, the OID of the rows' table.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub table: Option<u32>,
+    /// For a retry: its rows have waited out `delete_after`.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub aged: bool,
 }
 
 impl Receipt {
@@ -113,6 +116,7 @@ impl Receipts {
                 hashed: mapper.names(&mapper.hashed).cloned().collect(),
                 hashes: Vec::new(),
                 table: None,
+                aged: false,
             };
             self.drafts.push(Draft { outbox_id: outbox_id.to_owned(), receipt, bytes: 0 });
             self.drafts.len() - 1

@@ -132,7 +132,7 @@ pub fn table_refusal(table: &ObservedTable, seen: &Observed) -> Option<Error> {
         (
             format!("table {child} inherits from {name} and is no outbox, so its rows would be missed"),
             format!(
-                "give it its own [[outbox]], or run: ALTER TABLE {} NO INHERIT {};",
+                "give it its own [[outbox]], or, to leave its rows unsent, run: ALTER TABLE {} NO INHERIT {};",
                 child.sql(),
                 name.sql()
             ),

@@ -8,7 +8,7 @@ use super::{
 };
 use crate::{
     Commit, Lsn, Moment, Position, Source,
-    formats::state::{Foreign, Gap, Phase, State},
+    formats::state::{Foreign, Gap, OutboxState, Phase, State},
 };
 
 /// The server once all is mended.
@@ -97,8 +97,9 @@ fn record_gap(state: &mut State, at: usize, causes: &[&Alarm], mended: &Mended) 
     let sent_below = from.as_ref().filter(|_| !has(&[Fault::Gone, Fault::Replaced]));
     let sent_below = sent_below.map(|from| sent_past(state, at, from));
     // Any other cause can have kept some of a transaction's rows out of the stream.
-    let is_read_in_full = causes.iter().all(|alarm| alarm.is_about_slot())
-        && sent_below > Some(0)
+    let is_read_in_full = from.is_some()
+        && causes.iter().all(|alarm| alarm.is_about_slot())
+        && was_sending(&state.outboxes[at])
         && state.outboxes[at].held.is_none();
     let sent_runs = if is_read_in_full { state.checkpoint.sent_runs.clone() } else { Vec::new() };
     // If a table was only replaced, the slot has all of the old one's rows.
@@ -141,10 +142,13 @@ fn record_gap(state: &mut State, at: usize, causes: &[&Alarm], mended: &Mended) 
 /// none after a clean stop, and a moment's worth after a crash.
 fn sent_past(state: &State, at: usize, from: &Moment) -> u64 {
     let (outbox, checkpoint) = (&state.outboxes[at], &state.checkpoint);
-    let was_sending = outbox.begins.is_some() && !outbox.has_left();
     let sent_later = checkpoint.sent.is_some_and(|sent| sent.transaction.commit_lsn >= from.lsn)
         || checkpoint.sent_below > from.snapshot.xmax();
-    if was_sending && sent_later { checkpoint.sent_below } else { 0 }
+    if was_sending(outbox) && sent_later { checkpoint.sent_below } else { 0 }
+}
+
+fn was_sending(outbox: &OutboxState) -> bool {
+    outbox.begins.is_some() && !outbox.has_left()
 }
 
 /// Makes the state one of this server, with the stream starting where the slot stands.

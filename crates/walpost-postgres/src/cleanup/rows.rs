@@ -62,7 +62,7 @@ impl DeliveredRows {
     }
 
     /// The receipts by which these rows of `table` are tried again.
-    pub fn receipts(&self, table: u32) -> Vec<Receipt> {
+    pub fn receipts(&self, table: u32, aged: bool) -> Vec<Receipt> {
         let mut receipts = Vec::new();
         for group in &self.0 {
             let mut rows = (0..group.len()).peekable();
@@ -77,7 +77,7 @@ impl DeliveredRows {
                 }
                 let version = if group.hashed.is_some() { VERSION } else { 1 };
                 let (columns, hashed) = (group.key.clone(), group.hashed.clone().unwrap_or_default());
-                receipts.push(Receipt { version, columns, keys, hashed, hashes, table: Some(table) });
+                receipts.push(Receipt { version, columns, keys, hashed, hashes, table: Some(table), aged });
             }
         }
         receipts

@@ -27,6 +27,8 @@ struct Mark {
     /// These are SQL.
     column: String,
     value: String,
+    /// The column's default looks like a mark.
+    is_default: bool,
 }
 
 /// The table as it is now. It may have been renamed or altered since the session looked at it.
@@ -61,9 +63,12 @@ impl Cleanup {
         Ok(Some(Self { table: table.clone(), key, mark }))
     }
 
-    /// A scan's condition for the rows that are marked.
+    /// A scan's condition for the rows that are marked, if that shows that they were sent.
     pub fn is_marked(&self) -> Option<String> {
-        self.mark.as_ref().map(|mark| format!("NOT ({} {})", mark.column, mark.unset()))
+        self.mark
+            .as_ref()
+            .filter(|mark| !mark.is_default)
+            .map(|mark| format!("NOT ({} {})", mark.column, mark.unset()))
     }
 
     /// `None` if the table was dropped.
@@ -124,7 +129,7 @@ impl Cleanup {
         };
         let clean = match &self.mark {
             None => format!("DELETE FROM {target} {}", rest("USING")),
-            Some(Mark { column, value }) => {
+            Some(Mark { column, value, .. }) => {
                 format!("UPDATE {target} SET {column} = {value} {}", rest("FROM"))
             }
         };
@@ -158,7 +163,9 @@ impl Mark {
                     )));
             }
         };
-        Ok(Self { column: quoted, value })
+        let default = column.declared.as_ref().and_then(|declared| declared.default.as_deref());
+        let is_default = default.is_some_and(|default| value == "now()" || default.starts_with(&value));
+        Ok(Self { column: quoted, value, is_default })
     }
 
     /// What holds for the column of a row that is not marked.

@@ -140,7 +140,8 @@ impl<'a> Cleaner<'a> {
     async fn clean(&mut self, rows: RowsToClean) -> Result<Cleaned> {
         let mut cleaned = Cleaned::default();
         for (outbox, rows) in rows.rows.into_iter().filter(|(_, rows)| rows.rows() > 0) {
-            let BoundOutbox { id, table: Some(table), cleanup: Some(cleanup), .. } = &self.outboxes[outbox]
+            let BoundOutbox { id, config, table: Some(table), cleanup: Some(cleanup), .. } =
+                &self.outboxes[outbox]
             else {
                 continue;
             };
@@ -148,9 +149,13 @@ impl<'a> Cleaner<'a> {
             let outcome = cleanup.run(self.connection().await?, rows, last_unhashed).await?;
             cleaned.done += outcome.done;
             cleaned.is_blocked |= outcome.is_blocked;
-            cleaned
-                .left
-                .extend(outcome.left.receipts(table.oid).into_iter().map(|receipt| (id.clone(), receipt)));
+            cleaned.left.extend(
+                outcome
+                    .left
+                    .receipts(table.oid, !config.cleans_at_once())
+                    .into_iter()
+                    .map(|receipt| (id.clone(), receipt)),
+            );
             if let Some(failure) =
                 outcome.failure.filter(|_| self.warned.is_none_or(|at| at.elapsed() > WARN_EVERY))
             {

@@ -88,7 +88,9 @@ impl<'a> Sweep<'a> {
             let mut rows = RowsToClean::default();
             for (outbox_id, receipt) in &due.receipts {
                 let is_its = |outbox: &&BoundOutbox| {
-                    outbox.id == *outbox_id && outbox.table.as_ref().map(|table| table.oid) == receipt.table
+                    outbox.id == *outbox_id
+                        && outbox.table.as_ref().map(|table| table.oid) == receipt.table
+                        && (receipt.aged || outbox.config.cleans_at_once())
                 };
                 self.outboxes
                     .iter()

@@ -51,8 +51,7 @@ fn findings(found: &Findings) -> String {
 }
 
 fn gaps(audit: &Audit) -> String {
-    let closed =
-        "Closed, as every retained row is sent. Events whose rows were deleted cannot be brought back:";
+    let closed = "Closed, as each row in the table is sent or set aside. Events whose rows were deleted, or are in another table, cannot be brought back:";
     let beyond = "Open, and no repair can bring their events back, since the config has no table with their rows. \
         `walpost gaps dismiss ID` closes one:";
     let (beyond_repair, open): (Vec<_>, Vec<_>) =
@@ -67,20 +66,19 @@ fn conclusion(audit: &Audit, mode: Mode) -> String {
     if audit.repaired > 0 {
         lines.push(format!("Sent {}, with the header walpost.late.", count(audit.repaired, "missing event")));
     }
-    if audit.has_lost_slot {
-        lines.push(
-            "The slot is lost. Run `walpost recover --accept-gap`, so that a repair knows the gap.".into(),
-        );
-    } else if mode == Mode::Verify {
-        if !audit.is_rehearsal && (can_be_repaired || sum(|found| found.missing) > 0) {
-            lines.push("`walpost verify --repair` sends what is missing.".into());
-        }
+    if !audit.alarms.is_empty() {
+        lines.push(list("Events may be missing, and the relay is halted:", &audit.alarms));
+        lines.push("Run `walpost recover --accept-gap`, so that a repair knows the gap.".into());
+    } else if mode == Mode::Verify && !audit.is_rehearsal && sum(|found| found.missing) > 0 {
+        lines.push("`walpost verify --repair` sends what is missing.".into());
     } else if can_be_repaired && sum(|found| found.unknown_in_gaps) > 0 {
         lines.push(format!(
             "Unknown rows keep a gap open. `walpost verify --repair --include-unknown` sends those {}, \
             which consumers may already have; `walpost gaps dismiss ID` leaves them.",
             sum(|found| found.unknown_in_gaps)
         ));
+    } else if can_be_repaired && mode == Mode::Verify {
+        lines.push("`walpost verify --repair` closes a gap that lacks no row.".into());
     } else if can_be_repaired {
         lines.push("A gap stays open while a row of it is unsendable or left out by a flag, or a transaction from its time has not ended.".into());
     }

@@ -55,3 +55,37 @@ fn rows_that_nothing_decides_keep_the_gap_open_until_they_are_sent_on_request() 
         assert_no_gap(&scene);
     });
 }
+
+#[test]
+fn a_row_of_a_gap_that_reuses_an_id_and_is_then_updated_keeps_the_gap_open() {
+    let scene = delivered("");
+    scene.db.run("TRUNCATE outbox; INSERT INTO outbox (id, payload) VALUES (1, 'new')");
+    lose_slot(&scene);
+    scene.db.run("UPDATE outbox SET sent = false");
+    scene.walpost(&["verify", "--repair"]).exits(1).saying("id=1 may lie in a gap");
+    scene.walpost(&["verify", "--repair", "--include-unknown"]).exits(0);
+    assert_eq!(scene.records().last().unwrap().value_text(), "new");
+}
+
+#[test]
+fn a_mark_that_walpost_did_not_set_hides_no_row_of_a_gap() {
+    each([("true", true), ("NULL", false)], |(default, expires)| {
+        let scene = delivered("after_delivery = { mark = 'sent' }");
+        scene.db.run(&format!("ALTER TABLE outbox ALTER sent SET DEFAULT {default}"));
+        scene.db.run("INSERT INTO outbox (id, sent) VALUES (21, true)");
+        lose_slot(&scene);
+        if expires {
+            expire_all(&scene);
+        }
+        scene.walpost(&["verify", "--repair"]);
+        assert_eq!(scene.ids().last(), Some(&21));
+    });
+}
+
+#[test]
+fn verify_fails_while_a_possible_loss_is_not_accepted() {
+    let scene = delivered("");
+    expire_all(&scene);
+    run_sql(&scene, "ALTER PUBLICATION $NAME DROP TABLE outbox");
+    scene.walpost(&["verify"]).exits(1).saying("taken out of the publication").saying("--accept-gap");
+}

@@ -205,6 +205,9 @@ impl Comparison<'_> {
             {
                 (&mut findings.pending, None)
             }
+            Verdict::Unknown if place > Place::Outside => {
+                (&mut findings.unknown, Some("may lie in a gap, and is not in"))
+            }
             Verdict::Unknown => (&mut findings.unknown, None),
             Verdict::Missing if problem.is_err() => (&mut findings.unsendable, Some("cannot be sent")),
             Verdict::Missing => (&mut findings.missing, Some("is missing from")),
@@ -216,7 +219,7 @@ impl Comparison<'_> {
         if let Some(what) = what {
             findings.note(|| match &problem {
                 Ok(topic) => format!("event {} {what} topic {topic}", mapper.describe(row)),
-                Err(why) => format!("event {} {what}: {why}", mapper.describe(row)),
+                Err(why) => format!("event {} cannot be sent: {why}", mapper.describe(row)),
             });
         }
 

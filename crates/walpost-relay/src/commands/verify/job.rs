@@ -51,7 +51,8 @@ impl<'a> Job<'a> {
     ) -> Result<Self> {
         let Servers { primary, connection, cluster, .. } = &mut servers;
         let has_run = marks::read(connection, &cluster.kafka.name).await?.own().is_some();
-        connection.query(scan::BEGIN).await?;
+        // This keeps the sort of a gap's rows off the server's disk, unless they are very many.
+        connection.query(&format!("{}; SET LOCAL work_mem = '128MB'", scan::BEGIN)).await?;
         let snapshot = catalog::current_snapshot(connection).await?;
         let settled = Settled::wait(primary, cluster, outboxes).await?;
         if has_run && settled.state.is_none() {

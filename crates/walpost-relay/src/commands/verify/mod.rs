@@ -20,7 +20,7 @@ use walpost_core::{
     outbox::OnBadEvent,
 };
 use walpost_kafka::{Refusals, checkpoints, letters};
-use walpost_postgres::{Connection, catalog};
+use walpost_postgres::{Connection, Leader, Lineage, Observer, catalog};
 use walpost_runtime::retrying;
 
 use super::selection::Selection;
@@ -48,8 +48,8 @@ pub struct Audit {
     pub open_gaps: Vec<Gap>,
     /// The ids of those that no repair can close, since the config has no table with their rows.
     pub beyond_repair: Vec<u32>,
-    /// The slot is lost, and that was not accepted yet.
-    pub has_lost_slot: bool,
+    /// Possible losses that halt the relay, and are no gaps yet.
+    pub alarms: Vec<String>,
     /// An outbox has yet to start, and so cannot be repaired.
     pub is_rehearsal: bool,
     pub passed: bool,
@@ -76,6 +76,7 @@ impl Relay {
         repaired: &mut u64,
     ) -> Result<Audit> {
         let (mut servers, outboxes) = Servers::beside(self).await?;
+        let alarms = self.unaccepted_losses(&mut servers).await?;
         let mut publisher = None;
         if mode != Mode::Verify {
             publisher = Some(self.begin_repair(&mut servers, selection, &outboxes, refusals).await?);
@@ -86,17 +87,19 @@ impl Relay {
             None if !job.gaps.is_empty() => Ok(Vec::new()),
             _ => Err(error),
         })?;
-        let mut audit = Audit { has_lost_slot: job.settled.has_lost_slot, ..Audit::default() };
+        let mut audit = Audit { alarms, ..Audit::default() };
         audit.beyond_repair = job.beyond_repair(&picked).await?;
         picked.retain(|outbox| !job.is_for_gaps || job.gaps.iter().any(|gap| gap.outbox_id == outbox.id));
 
         for outbox in picked {
             if mode == (Mode::Repair { include_unknown: true }) {
                 let unknown = job.compare(outbox, Mode::Verify, None, &mut 0).await?.findings.unknown;
-                warn!(
-                    "sending {unknown} unknown rows of {} too, which consumers may already have",
-                    outbox.name
-                );
+                if unknown > 0 {
+                    warn!(
+                        "sending {unknown} unknown rows of {} too, which consumers may already have",
+                        outbox.name
+                    );
+                }
             }
             let compared = job.compare(outbox, mode, publisher.as_mut(), repaired).await?;
             let is_mended = |gap: &&Gap| {
@@ -127,9 +130,24 @@ impl Relay {
                 && (found.missing == 0 || mode != Mode::Verify)
         };
         audit.passed = audit.open_gaps.is_empty()
-            && !audit.has_lost_slot
+            && audit.alarms.is_empty()
             && (job.is_for_gaps || audit.outboxes.iter().all(is_whole));
         Ok(Audit { repaired: *repaired, ..audit })
+    }
+
+    async fn unaccepted_losses(&self, servers: &mut Servers) -> Result<Vec<String>> {
+        let latest = checkpoints::peek(&servers.cluster).await?;
+        // A role that may only read cannot learn the history, and so gets no word on alarms.
+        let (Some(_), Ok(lineage)) = (latest.state(), Lineage::of(&servers.primary).await) else {
+            return Ok(Vec::new());
+        };
+        servers.observer = Observer::new(&servers.primary, lineage, &self.outboxes);
+        let mut survey = servers.survey(&latest.stored).await?;
+        if Leader::holder(&mut servers.connection, &servers.primary.postgres.slot).await?.is_some() {
+            survey.allow_for_leader();
+        }
+        let alarms = survey.verdict.findings.alarms.iter();
+        Ok(alarms.filter(|alarm| !alarm.can_be_undone()).map(ToString::to_string).collect())
     }
 
     /// Fences earlier repairs, so that what they sent is settled before it is read.

@@ -36,8 +36,6 @@ pub struct SetAside {
 pub struct Settled {
     /// `None` before its first start.
     pub state: Option<State>,
-    /// Its slot is lost, and that was not accepted yet.
-    pub has_lost_slot: bool,
     /// By each outbox's place.
     pub unsent: Vec<Unsent>,
 }
@@ -108,7 +106,7 @@ impl Settled {
                 unsent[outbox.place].letters.insert(letter.row, set_aside);
             }
         }
-        Ok(Self { has_lost_slot: state.is_some() && !has_slot, state, unsent })
+        Ok(Self { state, unsent })
     }
 }
 
