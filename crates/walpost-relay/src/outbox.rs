@@ -112,7 +112,7 @@ impl BoundOutbox {
         if outbox.after_delivery != AfterDelivery::Keep {
             bound.require_key("after_delivery")?;
         }
-        bound.cleanup = Cleanup::new(table, &bound.key, &outbox.after_delivery, &bound.user)?;
+        bound.cleanup = Cleanup::new(table, &bound.key, &outbox, &bound.user)?;
         Ok(bound)
     }
 

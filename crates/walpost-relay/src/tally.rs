@@ -11,6 +11,7 @@ use walpost_kafka::{
 
 use crate::pipeline::{LATE, Late};
 
+const ENTRIES_PER_BUCKET: usize = 8;
 const DIFFERENT: u32 = 1;
 const REPLAYED: u32 = 2;
 const FLAGS: u32 = DIFFERENT | REPLAYED;
@@ -26,7 +27,12 @@ pub struct Print {
 
 /// First it is told what to expect, then what was found, and then it is asked about each row.
 #[derive(Default)]
-pub struct Tally(Vec<Entry>);
+pub struct Tally {
+    entries: Vec<Entry>,
+    /// Where each bucket begins in the sorted entries, and the last one ends. A search through all of
+    /// them would miss the cache at each step.
+    buckets: Vec<u32>,
+}
 
 struct Entry {
     identity: u64,
@@ -50,33 +56,41 @@ impl Entry {
 
 impl Tally {
     pub fn expect(&mut self, Print { identity, content }: Print) {
-        self.0.push(Entry { identity, content, owed: 1 });
+        self.entries.push(Entry { identity, content, owed: 1 });
     }
 
     /// Call it after the last [`Self::expect`].
     pub fn close(&mut self) {
-        self.0.sort_unstable_by_key(Entry::print);
-        self.0.dedup_by(|later, first| (later.print() == first.print()).then(|| first.owed += 1).is_some());
+        self.entries.sort_unstable_by_key(Entry::print);
+        self.entries
+            .dedup_by(|later, first| (later.print() == first.print()).then(|| first.owed += 1).is_some());
+        let count = self.entries.len() / ENTRIES_PER_BUCKET + 1;
+        for (at, entry) in self.entries.iter().enumerate() {
+            self.buckets.resize(bucket_of(entry.identity, count) + 1, at as u32);
+        }
+        self.buckets.resize(count + 1, self.entries.len() as u32);
     }
 
     /// `is_replay` says that it is a second copy on purpose.
     pub fn found(&mut self, print: Print, is_replay: bool) {
-        match self.0.binary_search_by_key(&print, Entry::print) {
-            Ok(at) if is_replay => self.0[at].content |= REPLAYED,
-            Ok(at) => self.0[at].owed -= 1,
+        let namesakes = self.with_identity(print.identity);
+        match namesakes.binary_search_by_key(&print, Entry::print) {
+            Ok(at) if is_replay => namesakes[at].content |= REPLAYED,
+            Ok(at) => namesakes[at].owed -= 1,
             Err(_) if is_replay => {}
-            Err(_) => self.with_identity(print).for_each(|entry| entry.content |= DIFFERENT),
+            Err(_) => namesakes.iter_mut().for_each(|entry| entry.content |= DIFFERENT),
         }
     }
 
     pub fn has_each_once(&self) -> bool {
-        self.0.iter().all(|entry| entry.owed == 0)
+        self.entries.iter().all(|entry| entry.owed == 0)
     }
 
     /// Ask once for each row that was expected. Of rows that are alike, as many lack a copy as are owed.
     pub fn take(&mut self, print: Print) -> Found {
-        let Ok(at) = self.0.binary_search_by_key(&print, Entry::print) else { return Found::Nothing };
-        let entry = &mut self.0[at];
+        let namesakes = self.with_identity(print.identity);
+        let Ok(at) = namesakes.binary_search_by_key(&print, Entry::print) else { return Found::Nothing };
+        let entry = &mut namesakes[at];
         let found = match entry.owed {
             ..=-1 => Found::Doubled,
             0 => Found::Once,
@@ -88,10 +102,18 @@ impl Tally {
         found
     }
 
-    fn with_identity(&mut self, Print { identity, .. }: Print) -> impl Iterator<Item = &mut Entry> {
-        let first = self.0.partition_point(|entry| entry.identity < identity);
-        self.0[first..].iter_mut().take_while(move |entry| entry.identity == identity)
+    fn with_identity(&mut self, identity: u64) -> &mut [Entry] {
+        let at = bucket_of(identity, self.buckets.len() - 1);
+        let bucket = &mut self.entries[self.buckets[at] as usize..self.buckets[at + 1] as usize];
+        let start = bucket.partition_point(|entry| entry.identity < identity);
+        let end = bucket.partition_point(|entry| entry.identity <= identity);
+        &mut bucket[start..end]
     }
+}
+
+/// Keeps the order of the identities, which are evenly spread.
+fn bucket_of(identity: u64, buckets: usize) -> usize {
+    ((u128::from(identity) * buckets as u128) >> 64) as usize
 }
 
 /// A tally of records. An event is known by its topic and its id header or, without one, its key and value.

@@ -181,6 +181,11 @@ impl Engine {
         self.reading.lsn()
     }
 
+    /// Whether it has read only a part of a transaction.
+    pub fn is_in_transaction(&self) -> bool {
+        self.reading.in_transaction()
+    }
+
     /// The delivered rows that wait for their clean-up.
     pub fn cleanup_backlog(&self) -> usize {
         self.stored_rows

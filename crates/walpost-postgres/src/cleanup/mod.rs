@@ -13,8 +13,8 @@ use std::{
 
 pub use rows::DeliveredRows;
 use rows::Group;
-pub use statements::Cleanup;
 use statements::Statements;
+pub use statements::{Cleanup, Transactions};
 use tokio::time::sleep;
 use walpost_core::{Error, Result};
 
@@ -40,19 +40,18 @@ pub struct Outcome {
 }
 
 impl Cleanup {
-    /// Running it twice on the same rows does no harm. `last_unhashed` is the last transaction that a
-    /// receipt without hashes can be of.
+    /// Running it twice on the same rows does no harm.
     pub async fn run(
         &self,
         connection: &mut Connection,
         rows: DeliveredRows,
-        last_unhashed: Option<u32>,
+        known: Transactions<'_>,
     ) -> Result<Outcome> {
         let mut outcome = Outcome::default();
         let Some(now) = self.current(connection).await? else { return Ok(outcome) };
         let (mut stuck, mut names, mut deadline) = (DeliveredRows::default(), Vec::new(), None);
         for group in &rows.0 {
-            let Some(statements) = self.statements(group, &now, last_unhashed) else { continue };
+            let Some(statements) = self.statements(group, &now, known) else { continue };
             let mut attempt = Attempt { cleanup: self, connection, group, statements };
             let mut parts = Vec::from_iter(std::iter::once(0..group.len()));
             while let Some(part) = parts.pop() {

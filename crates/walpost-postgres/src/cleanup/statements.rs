@@ -1,12 +1,17 @@
 //! The SQL that deletes or marks one table's rows.
 //!
-//! A key can be used again, so a row is touched only if its hash, too, is that of a delivered row.
+//! A key can be used again, so a row is touched only if its hash or its `xmin`, too, is that of a
+//! delivered row.
 
 use std::collections::HashMap;
 
 use serde::Deserialize;
 use walpost_core::{
-    Error, Result, Source, mapping::Layout, outbox::AfterDelivery, quote_identifier, row::types,
+    Error, Result, Source,
+    mapping::Layout,
+    outbox::{AfterDelivery, Outbox},
+    quote_identifier,
+    row::types,
 };
 
 use super::rows::Group;
@@ -18,6 +23,9 @@ pub struct Cleanup {
     pub(super) table: Table,
     /// The names of the key's columns.
     key: Vec<String>,
+    /// The key is unique and each insert is an event, so a row with a delivered key that a delivered
+    /// transaction wrote is that row. That spares the server its hash, which costs more than the delete.
+    trusts_xmin: bool,
     /// `None` if rows are deleted.
     mark: Option<Mark>,
 }
@@ -40,6 +48,15 @@ pub(super) struct Current {
     types: HashMap<String, String>,
 }
 
+/// What is known of the transactions that wrote some rows.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Transactions<'a> {
+    /// These have had all their events delivered.
+    pub delivered: &'a [u32],
+    /// The last that a receipt without hashes can be of.
+    pub last_unhashed: Option<u32>,
+}
+
 /// The statements for one group. Each takes the group's arrays.
 pub(super) struct Statements {
     pub clean: String,
@@ -49,8 +66,8 @@ pub(super) struct Statements {
 
 impl Cleanup {
     /// `None` if rows are kept. `key` indexes the table's columns.
-    pub fn new(table: &Table, key: &[usize], after: &AfterDelivery, user: &str) -> Result<Option<Self>> {
-        let mark = match after {
+    pub fn new(table: &Table, key: &[usize], outbox: &Outbox, user: &str) -> Result<Option<Self>> {
+        let mark = match &outbox.after_delivery {
             AfterDelivery::Keep => return Ok(None),
             AfterDelivery::Delete | AfterDelivery::DeleteAfter(_) if table.rights.delete => None,
             AfterDelivery::Delete | AfterDelivery::DeleteAfter(_) => {
@@ -59,8 +76,9 @@ impl Cleanup {
             AfterDelivery::Mark { column, value } => Some(Mark::new(table, column, value.as_deref(), user)?),
         };
         table.require_readable(user, "after_delivery")?;
-        let key = key.iter().map(|&at| table.columns[at].name.clone()).collect();
-        Ok(Some(Self { table: table.clone(), key, mark }))
+        let key: Vec<_> = key.iter().map(|&at| table.columns[at].name.clone()).collect();
+        let trusts_xmin = key == table.key && outbox.filter.is_none() && table.row_filter.is_none();
+        Ok(Some(Self { table: table.clone(), key, trusts_xmin, mark }))
     }
 
     /// A scan's condition for the rows that are marked, if that shows that they were sent.
@@ -83,14 +101,8 @@ impl Cleanup {
         connection.json(&sql).await
     }
 
-    /// `None` if the rows are known by another key, or by a column that is gone. `last_unhashed` is the
-    /// last transaction that a receipt without hashes can be of.
-    pub(super) fn statements(
-        &self,
-        group: &Group,
-        now: &Current,
-        last_unhashed: Option<u32>,
-    ) -> Option<Statements> {
+    /// `None` if the rows are known by another key, or by a column that is gone.
+    pub(super) fn statements(&self, group: &Group, now: &Current, known: Transactions) -> Option<Statements> {
         let has_columns = group.hashed.iter().flatten().all(|name| now.types.contains_key(name));
         let types: Vec<_> = group.key.iter().map(|name| now.types.get(name)).collect::<Option<_>>()?;
         if group.key != self.key || !has_columns {
@@ -99,15 +111,20 @@ impl Cleanup {
         // A statement looks this name up once it has locked its table, so no swap can come between.
         let mut conditions = vec![format!("{}::regclass = {}::oid", literal(&now.name), self.table.oid)];
         conditions.extend(self.mark.iter().map(|mark| format!("t.{} {}", mark.column, mark.unset())));
-        conditions.extend(group.hashed.is_none().then(|| is_untruncated(last_unhashed)));
+        conditions.extend(group.hashed.is_none().then(|| is_untruncated(known.last_unhashed)));
         let hash = group.hashed.as_ref().map(|hashed| row_hash(self.key.iter().chain(hashed)));
+        let mut or_by_xmin = String::new();
+        if self.trusts_xmin && !known.delivered.is_empty() {
+            let xids: Vec<_> = known.delivered.iter().map(u32::to_string).collect();
+            or_by_xmin = format!("t.xmin = ANY ('{{{}}}'::xid[]) OR ", xids.join(","));
+        }
         let mut delivered = None;
         match (self.key.as_slice(), types.as_slice()) {
             // This needs no join, whose plan would suffer from an outbox's stale statistics. The hash
             // covers the key, so one row cannot pass by another's. There are no arrays of arrays.
             ([name], [sql_type]) if !sql_type.ends_with("[]") => {
                 conditions.push(format!("t.{} = ANY ($1::{sql_type}[])", quote_identifier(name)));
-                conditions.extend(hash.map(|hash| format!("{hash} = ANY ($2::text[])")));
+                conditions.extend(hash.map(|hash| format!("({or_by_xmin}{hash} = ANY ($2::text[]))")));
             }
             _ => {
                 let width = self.key.len() + usize::from(hash.is_some());
@@ -118,7 +135,7 @@ impl Cleanup {
                     conditions.push(format!("t.{} = d.cell{at}::{sql_type}", quote_identifier(name)));
                 }
                 // IS TRUE keeps the planner from joining on the hash, for which it would hash every row.
-                conditions.extend(hash.map(|hash| format!("({hash} = d.cell{width}) IS TRUE")));
+                conditions.extend(hash.map(|hash| format!("({or_by_xmin}{hash} = d.cell{width}) IS TRUE")));
             }
         }
 

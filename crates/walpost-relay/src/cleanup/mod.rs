@@ -25,7 +25,7 @@ use walpost_core::{
 use walpost_kafka::{Cluster, Sink, receipts};
 use walpost_postgres::{
     Connection, Primary,
-    cleanup::{self, DeliveredRows},
+    cleanup::{self, DeliveredRows, Transactions},
 };
 
 use crate::outbox::BoundOutbox;
@@ -42,6 +42,8 @@ pub struct RowsToClean {
     /// By outbox.
     rows: BTreeMap<usize, DeliveredRows>,
     xids: Vec<u32>,
+    /// One of those transactions may have an event that was set aside, or is not sent yet.
+    pub has_unsent: bool,
     /// How many were added, also those that cannot be found by a key.
     count: usize,
 }
@@ -64,6 +66,7 @@ impl RowsToClean {
             self.rows.entry(outbox).or_default().append(rows);
         }
         self.xids.extend(other.xids);
+        self.has_unsent |= other.has_unsent;
         self.count += other.count;
     }
 }
@@ -139,14 +142,15 @@ impl<'a> Cleaner<'a> {
 
     async fn clean(&mut self, rows: RowsToClean) -> Result<Cleaned> {
         let mut cleaned = Cleaned::default();
+        let delivered = if rows.has_unsent { &[][..] } else { &rows.xids };
+        let known = Transactions { delivered, last_unhashed: self.last_unhashed };
         for (outbox, rows) in rows.rows.into_iter().filter(|(_, rows)| rows.rows() > 0) {
             let BoundOutbox { id, config, table: Some(table), cleanup: Some(cleanup), .. } =
                 &self.outboxes[outbox]
             else {
                 continue;
             };
-            let last_unhashed = self.last_unhashed;
-            let outcome = cleanup.run(self.connection().await?, rows, last_unhashed).await?;
+            let outcome = cleanup.run(self.connection().await?, rows, known).await?;
             cleaned.done += outcome.done;
             cleaned.is_blocked |= outcome.is_blocked;
             cleaned.left.extend(

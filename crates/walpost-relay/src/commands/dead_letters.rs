@@ -119,6 +119,7 @@ async fn redrive_batch(
     done: &mut Redriven,
 ) -> Result<()> {
     let (mut rows, mut sent, mut stopped) = (RowsToClean::default(), Vec::new(), None);
+    rows.has_unsent = true;
     for (StoredLetter { letter, .. }, body) in
         batch.iter().copied().zip(letters::bodies(&servers.cluster, batch).await?)
     {

@@ -29,6 +29,8 @@ use crate::{
 
 /// People wait for the line that says that a relay is at work, so it lets a backfill this short go first.
 const SHORT_BACKFILL: Duration = Duration::from_secs(2);
+/// No one waits for a scanned row, and reading the clock for each would cost more than mapping it.
+const ROWS_PER_POLL: u32 = 16;
 
 /// The loop's ends of the channels to what runs beside it.
 pub struct Channels<'a> {
@@ -171,6 +173,7 @@ impl<'a, 'k> EventLoop<'a, 'k> {
                     let counts = std::mem::take(&mut self.publisher.counts);
                     self.timing.seal(counts, progress, state.checkpoint.delivered_until);
                     self.sealed = std::mem::take(&mut self.open);
+                    self.sealed.has_unsent |= self.engine.is_in_transaction();
                     self.publisher.sink.seal(records)?;
                 }
                 Action::Clean => drop(self.channels.to_clean.send(std::mem::take(&mut self.sealed))),
@@ -264,16 +267,19 @@ impl<'a, 'k> EventLoop<'a, 'k> {
             Scanned::End(outbox) => self.engine.scan_ended(outbox),
             Scanned::Rows(ScannedRows { outbox, batch, order, sent_before }) => {
                 let mut mapper = self.outboxes[outbox].mapper();
-                for row in batch.rows() {
+                let mut now = Instant::now();
+                for (number, row) in (1..).zip(batch.rows()) {
                     let duty =
                         self.engine.scanned(outbox, &mapper, &row, sent_before.has(|| mapper.identity(&row)));
                     let fate = self.carry_out(duty, outbox, &mut mapper, &row).await?;
-                    let now = Instant::now();
                     self.backfilled[outbox] += u64::from(matches!(fate, Some(Fate::Sent(_))));
                     if fate.is_some() {
                         self.engine.row_sent(outbox, &row, &order, now);
                     }
-                    self.act(false, now)?;
+                    if number % ROWS_PER_POLL == 0 {
+                        now = Instant::now();
+                        self.act(false, now)?;
+                    }
                     if self.engine.is_ending() {
                         break;
                     }
@@ -295,6 +301,8 @@ impl<'a, 'k> EventLoop<'a, 'k> {
             Duty::Send => Some(self.publisher.send(&self.outboxes[outbox].id, mapper, row).await?),
             Duty::Clean | Duty::Nothing => None,
         };
+        // An earlier session may have set aside one of the events that come again.
+        self.open.has_unsent |= duty == Duty::Clean || matches!(fate, Some(Fate::SetAside(_)));
         if duty == Duty::Clean || matches!(fate, Some(Fate::Sent(_))) && mapper.outbox.cleans_at_once() {
             self.open.add(outbox, mapper, row);
             self.engine.will_clean(Instant::now());

@@ -97,6 +97,11 @@ impl Backlog {
         scene.db.run(&format!("SELECT pg_copy_logical_replication_slot(current_database(), '{slot}')"));
         let outcome = reader(&slot);
         scene.drop_slot_named(&slot);
+        // With this run's mark, the next would look like the same relay on another slot.
+        scene.db.run(&format!(
+            "COMMENT ON PUBLICATION {} IS NULL; SELECT lo_unlink(oid) FROM pg_largeobject_metadata",
+            scene.name
+        ));
         scene.kafka.empty(&scene.topic());
         outcome
     }
