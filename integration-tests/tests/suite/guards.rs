@@ -301,9 +301,8 @@ fn teardown_asks_and_removes_only_what_walpost_made() {
         scene.name
     ));
     scene.db.run("SELECT pg_create_logical_replication_slot(current_database(), 'pgoutput')");
-    ["checkpoint", "dead-letters"]
-        .into_iter()
-        .for_each(|suffix| scene.kafka.create_topic(&scene.own_topic(suffix), 1, &[]));
+    scene.kafka.create_topic(&scene.own_topic("checkpoint"), 1, &[("cleanup.policy", "compact")]);
+    scene.kafka.create_topic(&scene.own_topic("dead-letters"), 1, &[("retention.ms", "-1")]);
     scene.drain(&[]);
     scene.walpost(&["teardown", "--yes"]).exits(0).saying("pg_drop_replication_slot");
     assert!(scene.confirmed().is_some() && own_topics() == 2);
