@@ -5,7 +5,7 @@ use std::{
     collections::BTreeMap,
     sync::Arc,
     thread::{self, JoinHandle},
-    time::Duration,
+    time::{Duration, Instant},
 };
 
 use fastrand::Rng;
@@ -56,11 +56,26 @@ struct Run {
 }
 
 /// Watches the end of one partition of the events' topic.
-struct Progress(BaseConsumer, String);
+struct Progress {
+    kafka: Arc<Kafka>,
+    topic: String,
+    consumer: BaseConsumer,
+    connected: Instant,
+}
 
 impl Progress {
-    fn offsets_used(&self) -> Option<i64> {
-        self.0.fetch_watermarks(&self.1, 0, Duration::from_millis(500)).ok().map(|(_, end)| end)
+    fn new(scene: &Scene) -> Self {
+        let consumer = scene.kafka.consumer("read_uncommitted");
+        Self { kafka: scene.kafka.clone(), topic: scene.topic(), consumer, connected: Instant::now() }
+    }
+
+    fn offsets_used(&mut self) -> Option<i64> {
+        // A client that only asks for offsets can go on asking a broker that has lost the partition.
+        if self.connected.elapsed() > Duration::from_secs(15) {
+            self.consumer = self.kafka.consumer("read_uncommitted");
+            self.connected = Instant::now();
+        }
+        self.consumer.fetch_watermarks(&self.topic, 0, Duration::from_millis(500)).ok().map(|(_, end)| end)
     }
 }
 
@@ -112,7 +127,7 @@ impl Run {
         let workload = Workload::start(&self.scene, &self.scene.postgres.url(&self.scene.name), seed, true);
         let deck: Vec<_> =
             FAULTS.iter().flat_map(|&(fault, weight)| std::iter::repeat_n(fault, weight)).collect();
-        let progress = Progress(self.scene.kafka.consumer("read_uncommitted"), self.scene.topic());
+        let mut progress = Progress::new(&self.scene);
         for _ in 0..faults {
             let fault = *self.rng.choice(&deck).unwrap();
             self.inject(fault);
