@@ -37,7 +37,8 @@ fn change_under_clean_up(scene: &Scene, change: &str) -> Process {
     });
     blocker.run(&format!("{change}; COMMIT"));
     eventually("the clean-up has ended", || {
-        scene.db.holds(&format!("SELECT count(*) = 0 {statements} AND state = 'active'"))
+        let uncommitted = "datname = current_database() AND backend_xid IS NOT NULL";
+        scene.db.holds(&format!("SELECT count(*) = 0 {statements} AND state = 'active' OR {uncommitted}"))
     });
     relay
 }
