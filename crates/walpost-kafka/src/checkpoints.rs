@@ -49,12 +49,7 @@ struct TopicRecord {
 pub async fn ensure_topic(cluster: &Cluster) -> Result<bool> {
     // Only closed segments are compacted, so they are kept small.
     let config = [("cleanup.policy", "compact"), ("segment.bytes", "52428800")];
-    let topic = cluster.kafka.name.checkpoint_topic();
-    let made = cluster.ensure_own(&topic, &config).await?;
-    if !made && let Some(rules) = cluster.rules(&topic).await? {
-        require_lasting(&topic, &rules)?;
-    }
-    Ok(made)
+    cluster.ensure_own(&cluster.kafka.name.checkpoint_topic(), &config, require_lasting).await
 }
 
 pub fn require_lasting(topic: &str, rules: &TopicRules) -> Result<()> {

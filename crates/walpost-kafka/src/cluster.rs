@@ -169,11 +169,21 @@ impl Cluster {
     }
 
     /// As [`Self::ensure`], for one of the relay's own topics: one partition, and the broker's
-    /// replication factor.
-    pub(crate) async fn ensure_own(&self, name: &str, config: &[(&str, &str)]) -> Result<bool> {
+    /// replication factor. A topic that is there already must pass `require`, if its settings can be read.
+    pub(crate) async fn ensure_own(
+        &self,
+        name: &str,
+        config: &[(&str, &str)],
+        require: impl FnOnce(&str, &TopicRules) -> Result<()>,
+    ) -> Result<bool> {
         let config: BTreeMap<_, _> =
             config.iter().map(|&(name, value)| (name.into(), value.into())).collect();
-        self.ensure(name, &NewTopics { partitions: Some(1), replication_factor: None, config }).await
+        let made =
+            self.ensure(name, &NewTopics { partitions: Some(1), replication_factor: None, config }).await?;
+        if !made && let Some(rules) = self.rules(name).await? {
+            require(name, &rules)?;
+        }
+        Ok(made)
     }
 
     pub async fn delete(&self, name: &str) -> Result<()> {

@@ -26,12 +26,7 @@ pub struct StoredLetter {
 /// Creates the topic unless it was made in advance, and says whether it did.
 pub async fn ensure_topic(cluster: &Cluster) -> Result<bool> {
     let forever = [("cleanup.policy", "delete"), ("retention.ms", "-1"), ("retention.bytes", "-1")];
-    let topic = cluster.kafka.name.dead_letter_topic();
-    let made = cluster.ensure_own(&topic, &forever).await?;
-    if !made && let Some(rules) = cluster.rules(&topic).await? {
-        require_lasting(&topic, &rules)?;
-    }
-    Ok(made)
+    cluster.ensure_own(&cluster.kafka.name.dead_letter_topic(), &forever, require_lasting).await
 }
 
 pub fn require_lasting(topic: &str, rules: &TopicRules) -> Result<()> {

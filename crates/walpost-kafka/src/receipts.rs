@@ -26,14 +26,11 @@ const ROWS_PER_READ: usize = 50_000;
 /// Creates the topic unless it was made in advance, and says whether it did. `age` is the longest
 /// `delete_after`.
 pub async fn ensure_topic(cluster: &Cluster, age: Option<Duration>) -> Result<bool> {
-    let topic = cluster.kafka.name.receipt_topic();
-    let retention = retention_ms(age.unwrap_or_default()).to_string();
+    let age = age.unwrap_or_default();
+    let retention = retention_ms(age).to_string();
     let config = [("cleanup.policy", "delete"), ("retention.ms", &retention), ("retention.bytes", "-1")];
-    let made = cluster.ensure_own(&topic, &config).await?;
-    if let Some(rules) = cluster.rules(&topic).await? {
-        require_lasting(&topic, &rules, age.unwrap_or_default())?;
-    }
-    Ok(made)
+    let require = |topic: &str, rules: &TopicRules| require_lasting(topic, rules, age);
+    cluster.ensure_own(&cluster.kafka.name.receipt_topic(), &config, require).await
 }
 
 pub fn require_lasting(topic: &str, rules: &TopicRules, age: Duration) -> Result<()> {
@@ -51,10 +48,15 @@ fn retention_ms(age: Duration) -> i64 {
 
 /// The offset of the next receipt to be written.
 pub async fn end(cluster: &Cluster) -> Result<i64> {
+    Ok(extent(cluster).await?.end)
+}
+
+/// The offsets that the topic holds, those of open transactions included.
+async fn extent(cluster: &Cluster) -> Result<Range<i64>> {
     let topic = cluster.kafka.name.receipt_topic();
     match cluster.partitions(&topic).await? {
-        Some(_) => Ok(cluster.extent(&topic, 0).await?.end),
-        None => Ok(0),
+        Some(_) => cluster.extent(&topic, 0).await,
+        None => Ok(0..0),
     }
 }
 
@@ -144,8 +146,7 @@ pub async fn fold<State: Send + 'static>(
     mut each: impl FnMut(&mut State, &[u8], &[u8]) + Send + 'static,
 ) -> Result<State> {
     let topic = cluster.kafka.name.receipt_topic();
-    let range =
-        vec![OffsetRange { partition: 0, offsets: unread(cluster, 0).await?.start..end(cluster).await? }];
+    let range = vec![OffsetRange { partition: 0, offsets: extent(cluster).await? }];
     let each = move |state: &mut State, message: &BorrowedMessage| {
         each(state, message.key().unwrap_or_default(), message.payload().unwrap_or_default());
     };
